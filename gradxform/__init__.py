@@ -1,57 +1,75 @@
 """Composable gradient transformations for JAX."""
 
 from gradxform import losses, microbatching, projections, schedules, tree
-from gradxform.core.applying import apply_updates
-from gradxform.core.chain import chain, identity, init_empty_state, named_chain
-from gradxform.core.checks import Count, Decay, Finite, Fraction, NonNegative, Positive, Rate
-from gradxform.core.numerics import (
+from gradxform.base.checks import Count, Decay, Finite, Fraction, NonNegative, Positive, Rate
+from gradxform.base.numerics import (
     average_weight,
     denominator,
     moving_average,
     safe_increment,
     square,
 )
+from gradxform.base.types import EmptyState, GradientTransformation, LookaheadParams, Schedule
+from gradxform.core.applying import apply_updates
+from gradxform.core.chain import chain, identity, init_empty_state, named_chain
 from gradxform.core.pair import stage, transformation
-from gradxform.core.placing import state_shardings
 from gradxform.core.reductions import global_norm, norm, rms
 from gradxform.core.rule import lift
 from gradxform.core.schedule import schedule
-from gradxform.core.slots import Slot
-from gradxform.core.sparse import SparseRows
-from gradxform.core.types import EmptyState, GradientTransformation, LookaheadParams, Schedule
 from gradxform.derivatives import safe_norm, safe_root_mean_squares, scale_gradient
 from gradxform.inspection.describe import describe
 from gradxform.inspection.readings import current_learning_rate, stage_norms
 from gradxform.interop import to_optax
 from gradxform.linear_algebra import matrix_inverse_pth_root, power_iteration
 from gradxform.microbatching import microbatch
-from gradxform.optimizers.acprop import acprop, scale_by_acprop
-from gradxform.optimizers.adabelief import adabelief, scale_by_belief
-from gradxform.optimizers.adadelta import adadelta, scale_by_adadelta
-from gradxform.optimizers.adafactor import adafactor, scale_by_factored_rms
-from gradxform.optimizers.adagrad import accumulate_squares, adagrad
-from gradxform.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
-from gradxform.optimizers.adam_atan2 import adam_atan2, scale_by_adam_atan2
-from gradxform.optimizers.adamax import adamax, adamaxw, scale_by_adamax
-from gradxform.optimizers.adan import adan, scale_by_adan
-from gradxform.optimizers.ademamix import (
+from gradxform.optimizers.adaptive.acprop import acprop, scale_by_acprop
+from gradxform.optimizers.adaptive.adabelief import adabelief, scale_by_belief
+from gradxform.optimizers.adaptive.adadelta import adadelta, scale_by_adadelta
+from gradxform.optimizers.adaptive.adagrad import accumulate_squares, adagrad
+from gradxform.optimizers.adaptive.adam import adam, adamw, nadam, nadamw, scale_by_adam
+from gradxform.optimizers.adaptive.adam_atan2 import adam_atan2, scale_by_adam_atan2
+from gradxform.optimizers.adaptive.adamax import adamax, adamaxw, scale_by_adamax
+from gradxform.optimizers.adaptive.adan import adan, scale_by_adan
+from gradxform.optimizers.adaptive.ademamix import (
     ademamix,
     scale_by_ademamix,
     scale_by_simplified_ademamix,
     simplified_ademamix,
 )
-from gradxform.optimizers.adopt import adopt, scale_by_adopt
-from gradxform.optimizers.amsgrad import amsgrad, scale_by_amsgrad
-from gradxform.optimizers.backtracking import scale_by_backtracking_linesearch
-from gradxform.optimizers.cocob import cocob, scale_by_cocob
-from gradxform.optimizers.distance_over_gradients import scale_by_distance_over_gradients
-from gradxform.optimizers.dog import dog, dowg, scale_by_dog, scale_by_dowg
-from gradxform.optimizers.galore import GaLoreDimensionNumbers, galore, scale_by_galore
-from gradxform.optimizers.lbfgs import lbfgs, scale_by_lbfgs
-from gradxform.optimizers.linesearch import value_and_grad_from_state
-from gradxform.optimizers.lion import lion, scale_by_lion
-from gradxform.optimizers.madgrad import madgrad, scale_by_madgrad
-from gradxform.optimizers.mars import mars, scale_by_mars
+from gradxform.optimizers.adaptive.adopt import adopt, scale_by_adopt
+from gradxform.optimizers.adaptive.amsgrad import amsgrad, scale_by_amsgrad
+from gradxform.optimizers.adaptive.madgrad import madgrad, scale_by_madgrad
+from gradxform.optimizers.adaptive.mars import mars, scale_by_mars
+from gradxform.optimizers.adaptive.radam import radam, scale_by_radam
+from gradxform.optimizers.adaptive.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
+from gradxform.optimizers.adaptive.yogi import scale_by_yogi, yogi
+from gradxform.optimizers.curvature.backtracking import scale_by_backtracking_linesearch
+from gradxform.optimizers.curvature.lbfgs import lbfgs, scale_by_lbfgs
+from gradxform.optimizers.curvature.linesearch import value_and_grad_from_state
+from gradxform.optimizers.curvature.sam import normalize, sam
+from gradxform.optimizers.curvature.sophia import (
+    hutchinson_estimator_diag_hessian,
+    scale_by_sophia,
+    sophia,
+)
+from gradxform.optimizers.curvature.zoom import scale_by_zoom_linesearch
+from gradxform.optimizers.descent.lion import lion, scale_by_lion
+from gradxform.optimizers.descent.noise import add_noise, noisy_sgd
+from gradxform.optimizers.descent.optimistic import (
+    optimistic_adam,
+    optimistic_adam_v2,
+    optimistic_gradient_descent,
+    scale_by_optimistic_gradient,
+)
+from gradxform.optimizers.descent.privacy import differentially_private_aggregate, dpsgd
+from gradxform.optimizers.descent.rprop import rprop, scale_by_rprop
+from gradxform.optimizers.descent.sgd import momentum, sgd, trace
+from gradxform.optimizers.descent.sign_sgd import scale_by_sign, sign_sgd, signum
+from gradxform.optimizers.layerwise.adafactor import adafactor, scale_by_factored_rms
+from gradxform.optimizers.layerwise.novograd import novograd, scale_by_novograd
+from gradxform.optimizers.layerwise.sm3 import scale_by_sm3, sm3
+from gradxform.optimizers.layerwise.trust_ratio import fromage, lamb, lars
+from gradxform.optimizers.matrix.galore import GaLoreDimensionNumbers, galore, scale_by_galore
 from gradxform.optimizers.matrix.grafting import graft
 from gradxform.optimizers.matrix.muon import muon, scale_by_matrix_shape, scale_by_muon
 from gradxform.optimizers.matrix.normuon import normuon, scale_by_normuon
@@ -61,26 +79,21 @@ from gradxform.optimizers.matrix.shampoo import scale_by_shampoo, shampoo
 from gradxform.optimizers.matrix.soap import scale_by_soap, soap
 from gradxform.optimizers.matrix.views import MatrixAxes
 from gradxform.optimizers.matrix.whitened import scale_by_whitened_muon, whitened_muon
-from gradxform.optimizers.momo import momo, momo_adam
-from gradxform.optimizers.novograd import novograd, scale_by_novograd
-from gradxform.optimizers.optimistic import (
-    optimistic_adam,
-    optimistic_adam_v2,
-    optimistic_gradient_descent,
-    scale_by_optimistic_gradient,
+from gradxform.optimizers.tuning_free.cocob import cocob, scale_by_cocob
+from gradxform.optimizers.tuning_free.distance_over_gradients import (
+    scale_by_distance_over_gradients,
 )
-from gradxform.optimizers.polyak import polyak_sgd, scale_by_polyak
-from gradxform.optimizers.prodigy import dadapt_adamw, prodigy
-from gradxform.optimizers.radam import radam, scale_by_radam
-from gradxform.optimizers.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
-from gradxform.optimizers.rprop import rprop, scale_by_rprop
-from gradxform.optimizers.sgd import momentum, sgd, trace
-from gradxform.optimizers.sign_sgd import scale_by_sign, sign_sgd, signum
-from gradxform.optimizers.sm3 import scale_by_sm3, sm3
-from gradxform.optimizers.sophia import hutchinson_estimator_diag_hessian, scale_by_sophia, sophia
-from gradxform.optimizers.trust_ratio import fromage, lamb, lars
-from gradxform.optimizers.yogi import scale_by_yogi, yogi
-from gradxform.optimizers.zoom import scale_by_zoom_linesearch
+from gradxform.optimizers.tuning_free.dog import dog, dowg, scale_by_dog, scale_by_dowg
+from gradxform.optimizers.tuning_free.mechanic import mechanize
+from gradxform.optimizers.tuning_free.momo import momo, momo_adam
+from gradxform.optimizers.tuning_free.polyak import polyak_sgd, scale_by_polyak
+from gradxform.optimizers.tuning_free.prodigy import dadapt_adamw, prodigy
+from gradxform.optimizers.tuning_free.schedule_free import (
+    schedule_free,
+    schedule_free_adamw,
+    schedule_free_eval_params,
+    schedule_free_sgd,
+)
 from gradxform.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -100,7 +113,11 @@ from gradxform.schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from gradxform.sharding.placing import state_shardings
+from gradxform.sharding.sharded import sharded
 from gradxform.sparse_grad import sparse_value_and_grad
+from gradxform.storage.slots import Slot
+from gradxform.storage.sparse import SparseRows
 from gradxform.targets import incremental_update, periodic_update
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.clipping import (
@@ -127,14 +144,12 @@ from gradxform.transforms.layerwise import (
     scale_by_trust_ratio,
 )
 from gradxform.transforms.monitoring import measure_with_ema, monitor, snapshot
-from gradxform.transforms.noise import add_noise, noisy_sgd
 from gradxform.transforms.per_example import (
     per_example_global_norm_clip,
     per_example_layer_norm_clip,
 )
 from gradxform.transforms.periodic import apply_every
 from gradxform.transforms.plateau import reduce_on_plateau
-from gradxform.transforms.privacy import differentially_private_aggregate, dpsgd
 from gradxform.transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
 from gradxform.transforms.weight_decay import add_decayed_weights
 from gradxform.wrappers.accumulation import MultiSteps, skip_large_updates, skip_not_finite
@@ -149,15 +164,6 @@ from gradxform.wrappers.layout import compress_state, convert_state, flatten
 from gradxform.wrappers.lookahead import lookahead
 from gradxform.wrappers.loss_scaling import scale_loss, with_loss_scaling
 from gradxform.wrappers.masks import masked, partition
-from gradxform.wrappers.mechanic import mechanize
-from gradxform.wrappers.sam import normalize, sam
-from gradxform.wrappers.schedule_free import (
-    schedule_free,
-    schedule_free_adamw,
-    schedule_free_eval_params,
-    schedule_free_sgd,
-)
-from gradxform.wrappers.sharding import sharded
 
 __all__ = [
     "Count",

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from gradxform.base.numerics import cast, is_inexact, widen
+from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core import reductions
-from gradxform.core.numerics import cast, is_inexact, widen
-from gradxform.core.types import Array, Scalar, Tree
 
 
 def _at_least(x: Array, floor: Scalar) -> Array:

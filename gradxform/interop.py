@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from gradxform.base.types import GradientTransformation
 from gradxform.core.pair import Recorded, stage
-from gradxform.core.types import GradientTransformation
 
 
 def to_optax(tx: GradientTransformation) -> Any:

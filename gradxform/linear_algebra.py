@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import gradxform.tree as tree
-from gradxform.core.checks import Refusal, require
-from gradxform.core.numerics import cast, real_dtype, widen, working_dtype
+from gradxform.base.checks import Refusal, require
+from gradxform.base.numerics import cast, real_dtype, widen, working_dtype
+from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core.reductions import norm
-from gradxform.core.types import Array, Scalar, Tree
 from gradxform.projections import direction
 
 _HIGHEST = jax.lax.Precision.HIGHEST

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import Count, Refusal, argument_check, blaming, require
-from gradxform.core.numerics import is_inexact, working_dtype
-from gradxform.core.types import Array, Tree
+from gradxform.base.checks import Count, Refusal, argument_check, blaming, require
+from gradxform.base.numerics import is_inexact, working_dtype
+from gradxform.base.types import Array, Tree
 
 __all__ = [
     "AccumulationType",

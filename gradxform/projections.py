@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 import gradxform.tree as trees
-from gradxform.core.checks import require
-from gradxform.core.numerics import cast, dtype_of, is_inexact, real_dtype, working_dtype
+from gradxform.base.checks import require
+from gradxform.base.numerics import cast, dtype_of, is_inexact, real_dtype, working_dtype
+from gradxform.base.trees import is_leaf
+from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core.reductions import global_sum, scaled_global_norm
-from gradxform.core.trees import is_leaf
-from gradxform.core.types import Array, Scalar, Tree
 
 __all__ = [
     "projection_box",

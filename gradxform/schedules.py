@@ -7,9 +7,9 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import Finite, Fraction, NonNegative, Positive, Steps, require
+from gradxform.base.checks import Finite, Fraction, NonNegative, Positive, Steps, require
+from gradxform.base.types import Array, Scalar, Schedule
 from gradxform.core.schedule import schedule
-from gradxform.core.types import Array, Scalar, Schedule
 
 __all__ = [
     "constant_schedule",

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal, blaming, require
-from gradxform.core.jaxprs import bind, read
-from gradxform.core.labels import map_labelled, resolve_mask
-from gradxform.core.numerics import is_inexact
-from gradxform.core.sparse import SparseRows
-from gradxform.core.trees import leaf_paths, structure_of
-from gradxform.core.types import Array, Mask, Tree
+from gradxform.base.checks import Refusal, blaming, require
+from gradxform.base.labels import map_labelled, resolve_mask
+from gradxform.base.numerics import is_inexact
+from gradxform.base.trees import leaf_paths, structure_of
+from gradxform.base.types import Array, Mask, Tree
+from gradxform.jaxpr.jaxprs import bind, read
+from gradxform.storage.sparse import SparseRows
 
 _KEEP_VALUES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
 

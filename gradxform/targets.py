@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.compiling import compiled
-from gradxform.core.numerics import cast, dtype_of, is_inexact, real_dtype, working_dtype
-from gradxform.core.trees import Leaves, is_numeric
-from gradxform.core.types import Array, Scalar, Tree
+from gradxform.base.checks import Refusal, require
+from gradxform.base.compiling import compiled
+from gradxform.base.numerics import cast, dtype_of, is_inexact, real_dtype, working_dtype
+from gradxform.base.trees import Leaves, is_numeric
+from gradxform.base.types import Array, Scalar, Tree
 from gradxform.tree.moments import narrowed
 
 

@@ -9,8 +9,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import gradxform as gx
-from gradxform.core.sparse import is_sparse
 from gradxform.sparse_grad import sparse_value_and_grad
+from gradxform.storage.sparse import is_sparse
 from tests.support import assert_close
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)

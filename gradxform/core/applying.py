@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import Refusal, blaming
-from gradxform.core.compiling import compiled, once_per_shape
-from gradxform.core.numerics import cast, dtype_of, is_inexact, is_narrow, widen
-from gradxform.core.rounding import data_noise, round_to, step_noise
-from gradxform.core.sparse import is_sparse
-from gradxform.core.trees import (
+from gradxform.base.checks import Refusal, blaming
+from gradxform.base.compiling import compiled, once_per_shape
+from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
+from gradxform.base.rounding import data_noise, round_to, step_noise
+from gradxform.base.trees import (
     Leaves,
     all_numeric,
     is_leaf,
@@ -27,7 +26,8 @@ from gradxform.core.trees import (
     require_shape,
     shape_of,
 )
-from gradxform.core.types import Array, Tree
+from gradxform.base.types import Array, Tree
+from gradxform.storage.sparse import is_sparse
 
 
 class RoundingState(NamedTuple):

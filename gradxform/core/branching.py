@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.compiling import compiled, is_compiling
-from gradxform.core.numerics import is_inexact
-from gradxform.core.types import Tree
+from gradxform.base.compiling import compiled, is_compiling
+from gradxform.base.numerics import is_inexact
+from gradxform.base.types import Tree
 from gradxform.core.walk import gated
 
 

@@ -3,12 +3,12 @@
 import itertools
 from typing import Any
 
-from gradxform.core.checks import Refusal, require, require_keys
-from gradxform.core.compiling import is_compiling
+from gradxform.base.checks import Refusal, require, require_keys
+from gradxform.base.compiling import is_compiling
+from gradxform.base.types import EmptyState, GradientTransformation, Tree
 from gradxform.core.pair import is_in_place, planner, stage, transformation
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.types import EmptyState, GradientTransformation, Tree
 from gradxform.core.walk import Leafwise, Plan, in_place, walk
+from gradxform.storage.sparse import takes_sparse_rows
 
 
 @transformation

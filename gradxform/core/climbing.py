@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.core.checks import Refusal
-from gradxform.core.numerics import value_at
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import value_at
 from gradxform.core.visits import Visit
 
 # These take a learning rate, but leave the sign to a later stage.

@@ -8,18 +8,18 @@ from typing import Any, ParamSpec, Self
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.checks import Refusal, blaming
+from gradxform.base.compiling import as_the_caller_does, compiled, is_compiling
+from gradxform.base.numerics import is_narrow
+from gradxform.base.trees import all_numeric, numeric_part, structure_of
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.applying import deliver, in_dtypes_of
-from gradxform.core.checks import Refusal, blaming
 from gradxform.core.climbing import refuse_climbing
-from gradxform.core.compiling import as_the_caller_does, compiled, is_compiling
-from gradxform.core.numerics import is_narrow
-from gradxform.core.placing import beside
 from gradxform.core.recipe import Recipe, recording
-from gradxform.core.sparse import refuse_sparse_rows, takes_sparse_rows
-from gradxform.core.trees import all_numeric, numeric_part, structure_of
-from gradxform.core.types import GradientTransformation, Tree
 from gradxform.core.visits import is_surveying, survey, visited
 from gradxform.core.walk import Leafwise, Plan, gated
+from gradxform.sharding.placing import beside
+from gradxform.storage.sparse import refuse_sparse_rows, takes_sparse_rows
 
 P = ParamSpec("P")
 

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core import numerics
-from gradxform.core.checks import Refusal
-from gradxform.core.jaxprs import is_elementwise, with_results_replaced
-from gradxform.core.numerics import cast, is_inexact
-from gradxform.core.shards import require_whole, split_like, varying_axes
-from gradxform.core.slots import Slot, is_rounded, is_stored_array, load, store
-from gradxform.core.sparse import SparseRows, dense_only, is_sparse
-from gradxform.core.trees import require_params, require_shape, shape_of, structure_of
-from gradxform.core.types import Array, Mask, Tree
+from gradxform.base import numerics
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import cast, is_inexact
+from gradxform.base.shards import require_whole, split_like, varying_axes
+from gradxform.base.trees import require_params, require_shape, shape_of, structure_of
+from gradxform.base.types import Array, Mask, Tree
+from gradxform.jaxpr.jaxprs import is_elementwise, with_results_replaced
+from gradxform.storage.slots import Slot, is_rounded, is_stored_array, load, store
+from gradxform.storage.sparse import SparseRows, dense_only, is_sparse
 
 
 @dataclasses.dataclass

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from gradxform.core.checks import argument_check, blaming
-from gradxform.core.numerics import is_inexact, widen
-from gradxform.core.types import Mask
+from gradxform.base.checks import argument_check, blaming
+from gradxform.base.numerics import is_inexact, widen
+from gradxform.base.types import Mask
 
 
 class _Hole(enum.Enum):

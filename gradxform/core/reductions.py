@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradxform.core.compiling import once_per_shape
-from gradxform.core.numerics import (
+from gradxform.base.compiling import once_per_shape
+from gradxform.base.numerics import (
     dtype_of,
     is_inexact,
     real_dtype,
@@ -19,11 +19,11 @@ from gradxform.core.numerics import (
     widen,
     working_dtype,
 )
-from gradxform.core.shards import require_whole
-from gradxform.core.sparse import stored_values
-from gradxform.core.squares import is_tiny, scaled_squares, scales
-from gradxform.core.trees import is_leaf, is_numeric
-from gradxform.core.types import Array, Tree
+from gradxform.base.shards import require_whole
+from gradxform.base.squares import is_tiny, scaled_squares, scales
+from gradxform.base.trees import is_leaf, is_numeric
+from gradxform.base.types import Array, Tree
+from gradxform.storage.sparse import stored_values
 
 Axes: TypeAlias = int | Sequence[int] | None
 

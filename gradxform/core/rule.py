@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 
-from gradxform.core.checks import Refusal, require_state
-from gradxform.core.compiling import once_per_shape
-from gradxform.core.numerics import safe_increment, zero_count
-from gradxform.core.packing import Packing
-from gradxform.core.settings import settings
-from gradxform.core.slots import Slot
-from gradxform.core.trees import bare, gradient_point, is_box, shape_of
-from gradxform.core.types import Array, EmptyState, GradientTransformation, Tree
-from gradxform.core.walk import Leafwise, Pass, Plan, walk
+from gradxform.base.checks import Refusal, require_state
+from gradxform.base.compiling import once_per_shape
+from gradxform.base.numerics import safe_increment, zero_count
+from gradxform.base.settings import settings
+from gradxform.base.trees import bare, gradient_point, is_box, shape_of
+from gradxform.base.types import Array, EmptyState, GradientTransformation, Tree
+from gradxform.core.passes import Pass
+from gradxform.core.walk import Leafwise, Plan, walk
+from gradxform.storage.packing import Packing
+from gradxform.storage.slots import Slot
 
 
 def lift(

@@ -5,8 +5,8 @@ from typing import Any, ParamSpec
 
 import jax
 
+from gradxform.base.types import Schedule
 from gradxform.core.recipe import Recipe, recording
-from gradxform.core.types import Schedule
 
 P = ParamSpec("P")
 

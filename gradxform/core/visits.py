@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from gradxform.core.labels import unboxed
-from gradxform.core.numerics import is_inexact
-from gradxform.core.trees import gradient_point
-from gradxform.core.types import Tree
+from gradxform.base.labels import unboxed
+from gradxform.base.numerics import is_inexact
+from gradxform.base.trees import gradient_point
+from gradxform.base.types import Tree
 
 
 @dataclasses.dataclass

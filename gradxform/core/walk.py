@@ -15,19 +15,19 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from gradxform.core.blocks import in_isolation
-from gradxform.core.checks import Refusal, blaming
-from gradxform.core.compiling import is_compiling, once_per_shape
-from gradxform.core.dataflow import has_large_leaves
-from gradxform.core.labels import leaf_mask
-from gradxform.core.packing import Packing
+from gradxform.base.checks import Refusal, blaming
+from gradxform.base.compiling import is_compiling, once_per_shape
+from gradxform.base.labels import leaf_mask
+from gradxform.base.settings import settings
+from gradxform.base.trees import Leaves, gradient_point, is_trained, require_shape
+from gradxform.base.types import Array, Tree
 from gradxform.core.passes import Pass
-from gradxform.core.recompute import recomputing
-from gradxform.core.settings import settings
-from gradxform.core.slots import is_rounded, is_stored_array
-from gradxform.core.sparse import is_sparse
-from gradxform.core.trees import Leaves, gradient_point, is_trained, require_shape
-from gradxform.core.types import Array, Tree
+from gradxform.jaxpr.dataflow import has_large_leaves
+from gradxform.jaxpr.recompute import recomputing
+from gradxform.storage.blocks import in_isolation
+from gradxform.storage.packing import Packing
+from gradxform.storage.slots import is_rounded, is_stored_array
+from gradxform.storage.sparse import is_sparse
 
 _Row: TypeAlias = tuple[Any, list[Any]]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
+from gradxform.base.trees import numeric_part
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage
 from gradxform.core.schedule import RecordedSchedule
-from gradxform.core.table import Table
-from gradxform.core.trees import numeric_part
-from gradxform.core.types import GradientTransformation, Tree
 from gradxform.core.visits import Visit, survey
+from gradxform.inspection.table import Table
 
 
 def describe(tx: GradientTransformation, params: Tree, *, max_leaves: int = 3) -> Table:

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal, blaming, require
-from gradxform.core.numerics import value_at
+from gradxform.base.checks import Refusal, blaming, require
+from gradxform.base.numerics import value_at
+from gradxform.base.trees import numeric_part
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import Recorded, stage
 from gradxform.core.reductions import global_norm
-from gradxform.core.trees import numeric_part
-from gradxform.core.types import Array, GradientTransformation, Tree
 from gradxform.transforms.scaling import ScaleByScheduleState
 from gradxform.wrappers.injectable import as_stateful
 

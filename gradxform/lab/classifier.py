@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import sklearn.datasets
 
-from gradxform.core.checks import Refusal, blaming, require
-from gradxform.core.types import Array, GradientTransformation, Tree
+from gradxform.base.checks import Refusal, blaming, require
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.lab.results import Comparison
 from gradxform.lab.sweeps import compare
 

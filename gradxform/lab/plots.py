@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter
 from numpy.typing import ArrayLike
 
-from gradxform.core.types import Array, GradientTransformation, Schedule
+from gradxform.base.types import Array, GradientTransformation, Schedule
 from gradxform.lab.results import Comparison
 from gradxform.lab.sweeps import descend
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from gradxform.core.table import Table
-from gradxform.core.types import Tree
+from gradxform.base.types import Tree
+from gradxform.inspection.table import Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
+from gradxform.base.checks import blaming, require
+from gradxform.base.numerics import widen
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.applying import apply_updates
 from gradxform.core.chain import chain
-from gradxform.core.checks import blaming, require
-from gradxform.core.numerics import widen
-from gradxform.core.types import Array, GradientTransformation, Tree
 from gradxform.lab.results import Comparison, Sweep
 
 _CHUNK = 100  # Steps between two looks at the progress bar.

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import require
-from gradxform.core.compiling import compiled
-from gradxform.core.types import Array, Scalar
+from gradxform.base.checks import require
+from gradxform.base.compiling import compiled
+from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import floats, integers, nan_unless
 from gradxform.losses.softmax import log_softmax
 

@@ -6,7 +6,7 @@ Each sums over `axis`, and over the entries that `where` includes.
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.types import Array
+from gradxform.base.types import Array
 from gradxform.losses.inputs import Axis, included, vectors, weighted
 
 

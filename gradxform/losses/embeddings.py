@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.numerics import safe_sqrt
-from gradxform.core.types import Array, Scalar
+from gradxform.base.checks import Refusal, require
+from gradxform.base.numerics import safe_sqrt
+from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import Axis, floats, included, like, vectors
 
 

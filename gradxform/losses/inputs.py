@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import Refusal
-from gradxform.core.numerics import cast, dtype_of, working_dtype
-from gradxform.core.types import Array
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import cast, dtype_of, working_dtype
+from gradxform.base.types import Array
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Shape: TypeAlias = tuple[int, ...]

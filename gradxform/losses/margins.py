@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.types import Array
+from gradxform.base.types import Array
 from gradxform.losses.inputs import elementwise, if_labelled, vectors, weighted, with_labels
 from gradxform.losses.softmax import below_largest
 from gradxform.projections import simplex_threshold

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.types import Array, Scalar
+from gradxform.base.checks import Refusal, require
+from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import elementwise, like
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.types import Array, Scalar
+from gradxform.base.checks import Refusal, require
+from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import floats, like
 from gradxform.losses.softmax import log_softmax
 

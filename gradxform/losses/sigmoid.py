@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import require
-from gradxform.core.types import Array, Scalar
+from gradxform.base.checks import require
+from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import elementwise, like, weighted
 
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.types import Array
+from gradxform.base.checks import Refusal, require
+from gradxform.base.types import Array
 from gradxform.losses.inputs import (
     Axis,
     axes_of,

@@ -191,28 +191,28 @@ from gradxform.optax_compat.defaults import (
     scale_by_rss,
     scale_by_stddev,
 )
-from gradxform.optimizers.adabelief import ScaleByBeliefState
-from gradxform.optimizers.adadelta import ScaleByAdaDeltaState
-from gradxform.optimizers.adafactor import FactoredState
-from gradxform.optimizers.adagrad import ScaleByRssState
-from gradxform.optimizers.adam import ScaleByAdamState
-from gradxform.optimizers.adan import ScaleByAdanState
-from gradxform.optimizers.amsgrad import ScaleByAmsgradState
-from gradxform.optimizers.backtracking import ScaleByBacktrackingLinesearchState
-from gradxform.optimizers.lbfgs import ScaleByLBFGSState
-from gradxform.optimizers.lion import ScaleByLionState
-from gradxform.optimizers.novograd import ScaleByNovogradState
-from gradxform.optimizers.rmsprop import ScaleByRmsState, ScaleByRStdDevState
-from gradxform.optimizers.rprop import ScaleByRpropState
-from gradxform.optimizers.sgd import TraceState
-from gradxform.optimizers.sm3 import ScaleBySM3State
-from gradxform.optimizers.zoom import ScaleByZoomLinesearchState, ZoomLinesearchInfo
+from gradxform.optimizers.adaptive.adabelief import ScaleByBeliefState
+from gradxform.optimizers.adaptive.adadelta import ScaleByAdaDeltaState
+from gradxform.optimizers.adaptive.adagrad import ScaleByRssState
+from gradxform.optimizers.adaptive.adam import ScaleByAdamState
+from gradxform.optimizers.adaptive.adan import ScaleByAdanState
+from gradxform.optimizers.adaptive.amsgrad import ScaleByAmsgradState
+from gradxform.optimizers.adaptive.rmsprop import ScaleByRmsState, ScaleByRStdDevState
+from gradxform.optimizers.curvature.backtracking import ScaleByBacktrackingLinesearchState
+from gradxform.optimizers.curvature.lbfgs import ScaleByLBFGSState
+from gradxform.optimizers.curvature.zoom import ScaleByZoomLinesearchState, ZoomLinesearchInfo
+from gradxform.optimizers.descent.lion import ScaleByLionState
+from gradxform.optimizers.descent.noise import AddNoiseState
+from gradxform.optimizers.descent.privacy import DifferentiallyPrivateAggregateState
+from gradxform.optimizers.descent.rprop import ScaleByRpropState
+from gradxform.optimizers.descent.sgd import TraceState
+from gradxform.optimizers.layerwise.adafactor import FactoredState
+from gradxform.optimizers.layerwise.novograd import ScaleByNovogradState
+from gradxform.optimizers.layerwise.sm3 import ScaleBySM3State
 from gradxform.transforms.averaging import EmaState
 from gradxform.transforms.constraining import ZeroNansState
 from gradxform.transforms.monitoring import MonitorState, SnapshotState
-from gradxform.transforms.noise import AddNoiseState
 from gradxform.transforms.periodic import ApplyEvery
-from gradxform.transforms.privacy import DifferentiallyPrivateAggregateState
 from gradxform.transforms.scaling import ScaleByScheduleState
 from gradxform.tree import (
     bias_correction,

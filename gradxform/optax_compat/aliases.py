@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import chex
 
-from gradxform.core.numerics import safe_increment
-from gradxform.core.types import (
+from gradxform.base.numerics import safe_increment
+from gradxform.base.types import (
     Array,
     EmptyState,
     GradientTransformation,

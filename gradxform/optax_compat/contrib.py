@@ -39,21 +39,24 @@ from gradxform.optax_compat.defaults import (
     scale_by_galore,
 )
 from gradxform.optax_compat.muon import MuonDimensionNumbers, muon, scale_by_muon
-from gradxform.optimizers.ademamix import ScaleByAdemamixState, ScaleBySimplifiedAdEMAMixState
-from gradxform.optimizers.cocob import COCOBState
-from gradxform.optimizers.dog import DoGState, DoWGState
-from gradxform.optimizers.galore import GaLoreState
-from gradxform.optimizers.madgrad import MadgradState
+from gradxform.optimizers.adaptive.ademamix import (
+    ScaleByAdemamixState,
+    ScaleBySimplifiedAdEMAMixState,
+)
+from gradxform.optimizers.adaptive.madgrad import MadgradState
+from gradxform.optimizers.curvature.sam import NormalizeState, SAMState
+from gradxform.optimizers.curvature.sophia import HutchinsonState, SophiaState
+from gradxform.optimizers.descent.privacy import DifferentiallyPrivateAggregateState
+from gradxform.optimizers.matrix.galore import GaLoreState
 from gradxform.optimizers.matrix.muon import MuonState
-from gradxform.optimizers.momo import MomoAdamState, MomoState
-from gradxform.optimizers.prodigy import DAdaptAdamWState, ProdigyState
-from gradxform.optimizers.sophia import HutchinsonState, SophiaState
+from gradxform.optimizers.tuning_free.cocob import COCOBState
+from gradxform.optimizers.tuning_free.dog import DoGState, DoWGState
+from gradxform.optimizers.tuning_free.mechanic import MechanicState
+from gradxform.optimizers.tuning_free.momo import MomoAdamState, MomoState
+from gradxform.optimizers.tuning_free.prodigy import DAdaptAdamWState, ProdigyState
+from gradxform.optimizers.tuning_free.schedule_free import ScheduleFreeState
 from gradxform.transforms.plateau import ReduceLROnPlateauState
-from gradxform.transforms.privacy import DifferentiallyPrivateAggregateState
 from gradxform.wrappers.complex_parts import SplitRealAndImaginaryState
-from gradxform.wrappers.mechanic import MechanicState
-from gradxform.wrappers.sam import NormalizeState, SAMState
-from gradxform.wrappers.schedule_free import ScheduleFreeState
 
 __all__ = [
     "COCOBState",

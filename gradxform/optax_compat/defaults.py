@@ -3,9 +3,9 @@
 from typing import Any
 
 import gradxform as gx
-from gradxform.core.checks import Count, Decay, NonNegative, Rate, require
+from gradxform.base.checks import Count, Decay, NonNegative, Rate, require
+from gradxform.base.types import GradientTransformation, Mask
 from gradxform.core.pair import transformation
-from gradxform.core.types import GradientTransformation, Mask
 
 
 @transformation

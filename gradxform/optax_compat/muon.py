@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from gradxform.core.checks import Count, Decay, NonNegative, Positive, Rate
+from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate
+from gradxform.base.trees import is_leaf, shape_of
+from gradxform.base.types import GradientTransformation, Mask, Tree
 from gradxform.core.pair import transformation
-from gradxform.core.trees import is_leaf, shape_of
-from gradxform.core.types import GradientTransformation, Mask, Tree
 from gradxform.optimizers.matrix import muon as native
 from gradxform.optimizers.matrix.muon import MuonState
 from gradxform.optimizers.matrix.orthogonal import STANDARD, Coefficients, Preconditioning

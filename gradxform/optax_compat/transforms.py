@@ -31,12 +31,12 @@ from gradxform import (
 )
 from gradxform.optax_compat.aliases import NonNegativeParamsState
 from gradxform.optax_compat.defaults import add_noise
-from gradxform.optimizers.sgd import TraceState
+from gradxform.optimizers.descent.noise import AddNoiseState
+from gradxform.optimizers.descent.sgd import TraceState
 from gradxform.transforms.averaging import EmaState
 from gradxform.transforms.clipping import unitwise_clip, unitwise_norm
 from gradxform.transforms.constraining import ZeroNansState
 from gradxform.transforms.monitoring import MonitorState, SnapshotState
-from gradxform.transforms.noise import AddNoiseState
 from gradxform.wrappers.accumulation import MultiStepsState, ShouldSkipUpdateFunction
 from gradxform.wrappers.conditional import (
     ConditionallyMaskState,

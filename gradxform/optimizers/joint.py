@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.applying import RoundingState, has_narrow_leaves
-from gradxform.core.checks import require_state
-from gradxform.core.numerics import (
+from gradxform.base.checks import require_state
+from gradxform.base.numerics import (
     bounded,
     filled_like,
     real_dtype,
@@ -21,12 +20,14 @@ from gradxform.core.numerics import (
     widen,
     working_dtype,
 )
+from gradxform.base.trees import Leaves, gradient_point, is_trained, require_params
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.core.applying import RoundingState, has_narrow_leaves
 from gradxform.core.pair import stage
+from gradxform.core.passes import Pass
 from gradxform.core.rule import map_updates
-from gradxform.core.slots import Slot
-from gradxform.core.trees import Leaves, gradient_point, is_trained, require_params
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.walk import Pass, in_place, walk
+from gradxform.core.walk import in_place, walk
+from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale
 
 # These are read outside their rule too. Starting from a function, they are never packed.

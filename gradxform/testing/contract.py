@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.numerics import is_inexact, is_narrow
-from gradxform.core.trees import structure_of
-from gradxform.core.types import GradientTransformation, Tree
+from gradxform.base.numerics import is_inexact, is_narrow
+from gradxform.base.trees import structure_of
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.testing.devices import check_sharding, missing_devices
 from gradxform.testing.subject import Subject, assert_finite, sample
 

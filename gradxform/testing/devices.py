@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import AxisType
 
-from gradxform.core.checks import Refusal
-from gradxform.core.placing import state_shardings
-from gradxform.core.types import Tree
+from gradxform.base.checks import Refusal
+from gradxform.base.types import Tree
+from gradxform.sharding.placing import state_shardings
+from gradxform.sharding.sharded import sharded
 from gradxform.testing.subject import Subject, sample
-from gradxform.wrappers.sharding import sharded
 
 _STEPS = 4
 _SPECS = {"bias": jax.P("y"), "kernel": jax.P("x", "y")}

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradxform.base.numerics import is_inexact
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.applying import apply_updates
-from gradxform.core.numerics import is_inexact
-from gradxform.core.types import GradientTransformation, Tree
 
 
 def _unchanged(tree: Tree) -> Tree:

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.core.checks import Fraction, require
-from gradxform.core.numerics import average_weight, moving_average
+from gradxform.base.checks import Fraction, require
+from gradxform.base.numerics import average_weight, moving_average
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import transformation
 from gradxform.core.rule import lift
-from gradxform.core.slots import Slot
-from gradxform.core.types import Array, GradientTransformation, Tree
+from gradxform.storage.slots import Slot
 
 
 class EmaState(NamedTuple):

@@ -5,15 +5,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.base.checks import Finite, NonNegative, require
+from gradxform.base.numerics import safe_sqrt, widen
+from gradxform.base.trees import Leaves
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.chain import init_empty_state
-from gradxform.core.checks import Finite, NonNegative, require
-from gradxform.core.numerics import safe_sqrt, widen
 from gradxform.core.pair import stage, transformation
+from gradxform.core.passes import Pass
 from gradxform.core.reductions import Axes, ScaledNorm, norm, scaled_global_norm, scaled_norm
 from gradxform.core.rule import lift, map_updates
-from gradxform.core.trees import Leaves
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.walk import Leafwise, Pass, Plan
+from gradxform.core.walk import Leafwise, Plan
 from gradxform.transforms.scaling import scale
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import require, require_state
-from gradxform.core.numerics import filled_like, is_inexact, square
+from gradxform.base.checks import require, require_state
+from gradxform.base.numerics import filled_like, is_inexact, square
+from gradxform.base.trees import Leaves, bare, gradient_point
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import mean, summed
 from gradxform.core.rule import lift, map_updates
-from gradxform.core.trees import Leaves, bare, gradient_point
-from gradxform.core.types import Array, GradientTransformation, Tree
 
 
 class ZeroNansState(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
+from gradxform.base.checks import require
+from gradxform.base.numerics import is_inexact, widen
+from gradxform.base.trees import Leaves, is_trained
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.chain import init_empty_state
-from gradxform.core.checks import require
-from gradxform.core.numerics import is_inexact, widen
 from gradxform.core.pair import stage, transformation
-from gradxform.core.trees import Leaves, is_trained
-from gradxform.core.types import Array, GradientTransformation, Tree
 
 
 def widened(tree: Tree) -> Tree:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import require
-from gradxform.core.types import Array
+from gradxform.base.checks import require
+from gradxform.base.types import Array
 
 
 def _is_typed(key: Any) -> bool:

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 
-from gradxform.core.checks import NonNegative, Positive
-from gradxform.core.numerics import square, square_limit
+from gradxform.base.checks import NonNegative, Positive
+from gradxform.base.numerics import square, square_limit
+from gradxform.base.types import Array, GradientTransformation, Scalar
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import ScaledNorm, norm, rms, scaled_norm
 from gradxform.core.rule import lift
-from gradxform.core.types import Array, GradientTransformation, Scalar
 from gradxform.transforms.clipping import shrink, shrinkage
 
 

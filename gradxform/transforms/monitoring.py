@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Decay, Refusal, blaming, require, require_state
-from gradxform.core.numerics import dtype_of, widen
+from gradxform.base.checks import Decay, Refusal, blaming, require, require_state
+from gradxform.base.numerics import dtype_of, widen
+from gradxform.base.trees import gradient_point
+from gradxform.base.types import EmptyState, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
-from gradxform.core.trees import gradient_point
-from gradxform.core.types import EmptyState, GradientTransformation, Tree
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.functions import stateless, widened
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import blaming, require
-from gradxform.core.compiling import compiled
-from gradxform.core.numerics import dtype_of, is_inexact, widen
+from gradxform.base.checks import blaming, require
+from gradxform.base.compiling import compiled
+from gradxform.base.numerics import dtype_of, is_inexact, widen
+from gradxform.base.trees import is_trained, leaf_paths, shape_of
+from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core.reductions import ScaledNorm, norm, scaled_norm, summed
-from gradxform.core.trees import is_trained, leaf_paths, shape_of
-from gradxform.core.types import Array, Scalar, Tree
 from gradxform.transforms.clipping import shrink, shrinkage
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Count, require_state
-from gradxform.core.numerics import bounded_sum, is_inexact
+from gradxform.base.checks import Count, require_state
+from gradxform.base.numerics import bounded_sum, is_inexact
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import transformation
 from gradxform.core.rule import lift
-from gradxform.core.slots import Slot
-from gradxform.core.types import Array, GradientTransformation, Tree
+from gradxform.storage.slots import Slot
 
 
 class ApplyEvery(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import (
+from gradxform.base.checks import (
     Count,
     Domain,
     Fraction,
@@ -14,10 +14,10 @@ from gradxform.core.checks import (
     require,
     require_state,
 )
-from gradxform.core.numerics import cast, dtype_of, real_dtype, working_dtype, zero_count
+from gradxform.base.numerics import cast, dtype_of, real_dtype, working_dtype, zero_count
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import transformation
 from gradxform.core.rule import map_updates
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.transforms.scaling import multiply
 
 Factor: TypeAlias = Annotated[Scalar, Domain("a number in (0, 1)", lambda x: (x > 0) & (x < 1))]

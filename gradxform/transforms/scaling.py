@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from gradxform.base.checks import Finite, Rate, require, require_state
+from gradxform.base.numerics import safe_increment, zero_count
+from gradxform.base.types import Array, EmptyState, GradientTransformation, Schedule, Tree
 from gradxform.core.applying import RoundingState, has_narrow_leaves
 from gradxform.core.chain import identity
-from gradxform.core.checks import Finite, Rate, require, require_state
-from gradxform.core.numerics import safe_increment, zero_count
 from gradxform.core.pair import transformation
-from gradxform.core.types import Array, EmptyState, GradientTransformation, Schedule, Tree
-from gradxform.core.walk import Leafwise, Pass, Plan
+from gradxform.core.passes import Pass
+from gradxform.core.walk import Leafwise, Plan
 
 
 class ScaleByScheduleState(NamedTuple):

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from gradxform.base.checks import FiniteOrSchedule
+from gradxform.base.numerics import is_zero
+from gradxform.base.types import Array, EmptyState, GradientTransformation, Mask
 from gradxform.core.chain import identity
-from gradxform.core.checks import FiniteOrSchedule
-from gradxform.core.numerics import is_zero
 from gradxform.core.pair import transformation
 from gradxform.core.rule import lift
-from gradxform.core.types import Array, EmptyState, GradientTransformation, Mask
 from gradxform.wrappers.masks import masked_rule
 
 

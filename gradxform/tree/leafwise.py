@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal
-from gradxform.core.numerics import dtype_of, filled_like
-from gradxform.core.trees import is_leaf
-from gradxform.core.types import Array, Tree
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import dtype_of, filled_like
+from gradxform.base.trees import is_leaf
+from gradxform.base.types import Array, Tree
 
 
 def add(tree_x: Tree, tree_y: Tree, *other_trees: Tree) -> Tree:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from gradxform.core.types import Tree
+from gradxform.base.types import Tree
 
 Path: TypeAlias = tuple[Any, ...]
 Filter: TypeAlias = Callable[[Path, Any], bool] | None

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core import numerics
-from gradxform.core.numerics import cast, dtype_of, is_inexact, is_narrow, widen
-from gradxform.core.rounding import data_noise, round_to
-from gradxform.core.trees import is_leaf, require_shape, shape_of
-from gradxform.core.types import Array, Scalar, Tree
+from gradxform.base import numerics
+from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
+from gradxform.base.rounding import data_noise, round_to
+from gradxform.base.trees import is_leaf, require_shape, shape_of
+from gradxform.base.types import Array, Scalar, Tree
 
 
 def _capped(x: Array, limit: float) -> Array:

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from gradxform.core.checks import Refusal
-from gradxform.core.trees import shape_of, structure_of
-from gradxform.core.types import Tree
+from gradxform.base.checks import Refusal
+from gradxform.base.trees import shape_of, structure_of
+from gradxform.base.types import Tree
 from gradxform.transforms.scaling import with_rounding_of
 from gradxform.tree.lookup import is_named_tuple, nodes
 

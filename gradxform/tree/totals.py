@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal
-from gradxform.core.numerics import cast, dtype_of, is_inexact, square, working_dtype
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import cast, dtype_of, is_inexact, square, working_dtype
+from gradxform.base.trees import Leaves
+from gradxform.base.types import Array, Tree
 from gradxform.core.reductions import global_norm, global_sum, largest
-from gradxform.core.trees import Leaves
-from gradxform.core.types import Array, Tree
 from gradxform.tree.leafwise import unwrap_random_key_data
 
 

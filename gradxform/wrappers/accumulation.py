@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.branching import idle_unless, when, zero_unless
-from gradxform.core.checks import CountOrSchedule, Refusal, require_state
-from gradxform.core.compiling import compiled, once_per_shape
-from gradxform.core.numerics import (
+from gradxform.base.checks import CountOrSchedule, Refusal, require_state
+from gradxform.base.compiling import compiled, once_per_shape
+from gradxform.base.numerics import (
     bounded,
     cast,
     is_inexact,
@@ -18,11 +17,12 @@ from gradxform.core.numerics import (
     widen,
     zero_count,
 )
+from gradxform.base.trees import Leaves, fitted, gradient_point, is_leaf, require_shape
+from gradxform.base.types import Array, GradientTransformation, LookaheadParams, Scalar, Tree
+from gradxform.core.branching import idle_unless, when, zero_unless
 from gradxform.core.pair import Recorded, stage, transformation
 from gradxform.core.reductions import global_norm, global_sum
-from gradxform.core.slots import Slot, store
-from gradxform.core.trees import Leaves, fitted, gradient_point, is_leaf, require_shape
-from gradxform.core.types import Array, GradientTransformation, LookaheadParams, Scalar, Tree
+from gradxform.storage.slots import Slot, store
 
 ShouldSkipUpdateFunction: TypeAlias = Callable[[Tree, Array, Tree], tuple[Array, Any]]
 

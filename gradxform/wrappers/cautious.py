@@ -4,13 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.core.checks import Positive, Rate
-from gradxform.core.numerics import widen
+from gradxform.base.checks import Positive, Rate
+from gradxform.base.numerics import widen
+from gradxform.base.trees import Leaves, is_trained
+from gradxform.base.types import Array, EmptyState, GradientTransformation, Mask, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import mean
 from gradxform.core.rule import lift
-from gradxform.core.trees import Leaves, is_trained
-from gradxform.core.types import Array, EmptyState, GradientTransformation, Mask, Tree
 from gradxform.transforms.weight_decay import WeightDecaySchedule
 from gradxform.wrappers.masks import masked
 

@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.checks import require, require_state
+from gradxform.base.numerics import dtype_of, is_inexact, is_narrow, safe_increment, zero_count
+from gradxform.base.rounding import round_to
+from gradxform.base.settings import using
+from gradxform.base.trees import Leaves, require_params
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.applying import CompensationState, in_dtypes_of
-from gradxform.core.checks import require, require_state
-from gradxform.core.numerics import dtype_of, is_inexact, is_narrow, safe_increment, zero_count
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rounding import round_to
-from gradxform.core.settings import using
-from gradxform.core.slots import Slot
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.trees import Leaves, require_params
-from gradxform.core.types import Array, GradientTransformation, Tree
-from gradxform.core.walk import Pass, in_place, walk
+from gradxform.core.passes import Pass
+from gradxform.core.walk import in_place, walk
+from gradxform.storage.slots import Slot
+from gradxform.storage.sparse import takes_sparse_rows
 
 
 def _carry(dtype: Any, update: Array, residual: Array, *, param: Array) -> tuple[Array, Array]:

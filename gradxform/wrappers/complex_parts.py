@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import require_state
-from gradxform.core.numerics import is_inexact
+from gradxform.base.checks import require_state
+from gradxform.base.numerics import is_inexact
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.rule import checked_updates
-from gradxform.core.types import Array, GradientTransformation, Tree
 
 
 class SplitRealAndImaginaryArrays(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import require, require_state
-from gradxform.core.compiling import compiled
-from gradxform.core.numerics import filled_like, safe_increment, zero_count
+from gradxform.base.checks import require, require_state
+from gradxform.base.compiling import compiled
+from gradxform.base.numerics import filled_like, safe_increment, zero_count
+from gradxform.base.trees import fitted
+from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.branching import either
 from gradxform.core.pair import stage, transformation
 from gradxform.core.rule import checked_updates, map_updates
-from gradxform.core.tails import either_update
-from gradxform.core.trees import fitted
-from gradxform.core.types import Array, GradientTransformation, Tree
 
 ConditionFn: TypeAlias = Callable[..., Any]
 
@@ -70,8 +70,8 @@ def _conditional(
             changed, new = inner.update(updates, state.inner_state, params, **extra)
             return fitted(likes, changed), new
 
-        result, inner_state = either_update(
-            is_due, run, lambda: (skip(updates, params), state.inner_state), state.inner_state
+        result, inner_state = either(
+            is_due, run, lambda: (skip(updates, params), state.inner_state)
         )
         return result, kind(step=safe_increment(state.step), inner_state=inner_state)
 

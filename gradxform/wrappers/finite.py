@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from gradxform.base.checks import NonNegative, require_state
+from gradxform.base.compiling import compiled
+from gradxform.base.numerics import safe_increment, zero_count
+from gradxform.base.trees import Leaves
+from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.branching import only_if, zero_unless
-from gradxform.core.checks import NonNegative, require_state
-from gradxform.core.compiling import compiled
-from gradxform.core.numerics import safe_increment, zero_count
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import all_finite
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.trees import Leaves
-from gradxform.core.types import Array, GradientTransformation, Tree
+from gradxform.storage.sparse import takes_sparse_rows
 
 
 class ApplyIfFiniteState(NamedTuple):

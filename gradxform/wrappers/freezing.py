@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from gradxform.core.labels import resolve_mask
+from gradxform.base.labels import resolve_mask
+from gradxform.base.types import GradientTransformation, Mask, Tree
 from gradxform.core.pair import transformation
-from gradxform.core.types import GradientTransformation, Mask, Tree
 from gradxform.transforms.constraining import set_to_zero
 from gradxform.wrappers.masks import masked, partition
 

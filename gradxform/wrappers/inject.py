@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import blaming, require, require_state
-from gradxform.core.numerics import (
+from gradxform.base.checks import blaming, require, require_state
+from gradxform.base.numerics import (
     is_inexact,
     real_dtype,
     safe_increment,
@@ -17,10 +17,10 @@ from gradxform.core.numerics import (
     working_dtype,
     zero_count,
 )
+from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.branching import either
 from gradxform.core.pair import stage, transformation
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.tails import either_update
-from gradxform.core.types import Array, GradientTransformation, Tree
+from gradxform.storage.sparse import takes_sparse_rows
 from gradxform.wrappers.injectable import Call, as_stateful, static_names
 
 # How far `1 - decay` may be off, relatively. Float32 meets this up to 0.999, but not at 0.9999.
@@ -120,9 +120,7 @@ def _inject(*calls: Call) -> GradientTransformation:
         # Until such a decay is edited, the number that the caller gave stands in for it.
         if exact := blurred(values):
             is_unedited = jnp.stack([_still(values[k], x) for k, x in exact.items()]).all()
-            result, inner_state = either_update(
-                is_unedited, lambda: run(exact), lambda: run({}), state.inner_state
-            )
+            result, inner_state = either(is_unedited, lambda: run(exact), lambda: run({}))
         else:
             result, inner_state = run({})
         return result, InjectStatefulHyperparamsState(

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import require
-from gradxform.core.numerics import dtype_of, is_inexact, safe_increment, zero_count
+from gradxform.base.checks import require
+from gradxform.base.numerics import dtype_of, is_inexact, safe_increment, zero_count
+from gradxform.base.trees import is_numeric
+from gradxform.base.types import Array, GradientTransformation, Schedule
 from gradxform.core.pair import is_factory, stage
 from gradxform.core.schedule import RecordedSchedule
-from gradxform.core.trees import is_numeric
-from gradxform.core.types import Array, GradientTransformation, Schedule
 
 
 @runtime_checkable

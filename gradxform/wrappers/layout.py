@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import require
-from gradxform.core.compiling import is_compiling
+from gradxform.base.checks import require
+from gradxform.base.compiling import is_compiling
+from gradxform.base.settings import using
+from gradxform.base.trees import structure_of
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import planner, stage, transformation
-from gradxform.core.settings import using
-from gradxform.core.slots import convert, is_stored_array
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.trees import structure_of
-from gradxform.core.types import GradientTransformation, Tree
 from gradxform.core.walk import Leafwise
+from gradxform.storage.slots import convert, is_stored_array
+from gradxform.storage.sparse import takes_sparse_rows
 from gradxform.transforms.scaling import with_rounding_of
 
 

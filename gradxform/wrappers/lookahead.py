@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.checks import Count, Fraction, require, require_state
+from gradxform.base.numerics import dtype_of, is_narrow, widen, zero_count
+from gradxform.base.rounding import data_noise, round_to, step_noise
+from gradxform.base.shards import split_like
+from gradxform.base.trees import Leaves, gradient_point, is_trained
+from gradxform.base.types import Array, GradientTransformation, LookaheadParams, Tree
 from gradxform.core.applying import apply_updates, is_rounding
-from gradxform.core.checks import Count, Fraction, require, require_state
-from gradxform.core.numerics import dtype_of, is_narrow, widen, zero_count
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rounding import data_noise, round_to, step_noise
 from gradxform.core.rule import checked_updates
-from gradxform.core.shards import split_like
-from gradxform.core.trees import Leaves, gradient_point, is_trained
-from gradxform.core.types import Array, GradientTransformation, LookaheadParams, Tree
 from gradxform.core.walk import in_place
 
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Count, Domain, require, require_state
-from gradxform.core.numerics import safe_increment, widen, zero_count
+from gradxform.base.checks import Count, Domain, require, require_state
+from gradxform.base.numerics import safe_increment, widen, zero_count
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.rule import map_updates
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.storage.sparse import takes_sparse_rows
 from gradxform.transforms.scaling import multiply
 from gradxform.wrappers.finite import are_finite, update_if
 

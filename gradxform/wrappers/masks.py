@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradxform.core.checks import require, require_keys, require_state
-from gradxform.core.compiling import is_compiling
-from gradxform.core.labels import map_labelled, require_label, resolve_labels, resolve_mask
+from gradxform.base.checks import require, require_keys, require_state
+from gradxform.base.compiling import is_compiling
+from gradxform.base.labels import map_labelled, require_label, resolve_labels, resolve_mask
+from gradxform.base.trees import gradient_point, is_leaf, structure_of
+from gradxform.base.types import GradientTransformation, Mask, Tree
 from gradxform.core.pair import planner, stage, transformation
 from gradxform.core.recipe import flattenable
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.trees import gradient_point, is_leaf, structure_of
-from gradxform.core.types import GradientTransformation, Mask, Tree
 from gradxform.core.walk import Leafwise, Plan
+from gradxform.storage.sparse import takes_sparse_rows
 
 
 class MaskedNode(NamedTuple):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import gradxform as gx
-from gradxform.core.numerics import is_inexact
+from gradxform.base.numerics import is_inexact
 from gradxform.testing import Subject
 from gradxform.transforms import clipping, constraining, functions, monitoring, periodic
 from gradxform.wrappers import conditional, inject

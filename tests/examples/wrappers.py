@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 
 import gradxform as gx
+from gradxform.sharding.sharded import sharded
 from gradxform.testing import Subject
-from gradxform.wrappers.sharding import sharded
 
 ADAM = gx.adam(0.01)
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.numerics import cast
-from gradxform.core.partitioner import by_first_axis
-from gradxform.core.settings import settings
-from gradxform.core.types import Array, Tree
+from gradxform.base.numerics import cast
+from gradxform.base.settings import settings
+from gradxform.base.types import Array, Tree
+from gradxform.jaxpr.partitioner import by_first_axis
 
 
 def mesh_of(tree: Tree) -> Any:

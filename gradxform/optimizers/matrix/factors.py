@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import require_state
-from gradxform.core.numerics import bounded_or_nan, moving_average
+from gradxform.base.checks import require_state
+from gradxform.base.numerics import bounded_or_nan, moving_average
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.reductions import largest
 from gradxform.core.rule import map_updates
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import adjoint, product
 

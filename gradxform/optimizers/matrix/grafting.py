@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.core.checks import require_state
-from gradxform.core.numerics import widen
+from gradxform.base.checks import require_state
+from gradxform.base.numerics import widen
+from gradxform.base.types import Array, GradientTransformation, Mask, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import norm, scaled_norm
-from gradxform.core.types import Array, GradientTransformation, Mask, Tree
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import View
 

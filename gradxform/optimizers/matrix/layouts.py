@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from gradxform.core.numerics import is_inexact
-from gradxform.core.trees import is_leaf, shape_of
+from gradxform.base.numerics import is_inexact
+from gradxform.base.trees import is_leaf, shape_of
 from gradxform.optimizers.matrix.views import MatrixAxes
 
 _VECTOR = r"(.*_)?(bias|scale|offset|gain|gamma|beta|ln|\w*norm)(_?\d+)?"

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.core.numerics import moving_average
+from gradxform.base.numerics import moving_average
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.rule import lift
-from gradxform.core.slots import Slot
-from gradxform.core.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.optimizers.adam import Corrections
+from gradxform.optimizers.adaptive.adam import Corrections
+from gradxform.storage.slots import Slot
 
 
 class MomentumState(NamedTuple):

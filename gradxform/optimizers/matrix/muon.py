@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require_state
+from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
 from gradxform.core.chain import init_empty_state
-from gradxform.core.checks import Count, Decay, NonNegative, Positive, Rate, require_state
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import summed
 from gradxform.core.rule import checked_updates
-from gradxform.core.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.optimizers.adam import adamw
+from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.orthogonal import (

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.core.checks import Count, Decay, NonNegative, Positive, Rate, require_state
-from gradxform.core.numerics import denominator, moving_average, real_dtype, square
+from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require_state
+from gradxform.base.numerics import denominator, moving_average, real_dtype, square
+from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import mean
-from gradxform.core.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.optimizers.adam import adamw
+from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize

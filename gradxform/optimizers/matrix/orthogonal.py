@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.core.checks import Refusal, require
-from gradxform.core.numerics import cast, denominator, real_dtype, widen
+from gradxform.base.checks import Refusal, require
+from gradxform.base.numerics import cast, denominator, real_dtype, widen
+from gradxform.base.types import Array, Scalar
 from gradxform.core.reductions import norm, scaled_norm, summed
-from gradxform.core.types import Array, Scalar
 from gradxform.optimizers.matrix.views import adjoint, rough_product
 
 Coefficients: TypeAlias = str | Sequence[Any]

@@ -7,15 +7,15 @@ from typing import Any, ParamSpec
 
 import jax
 
+from gradxform.base.checks import Rate, Refusal, require
+from gradxform.base.numerics import is_inexact
+from gradxform.base.trees import Leaves, bare, gradient_point, leaf_paths, structure_of
+from gradxform.base.types import GradientTransformation, Mask, Tree
 from gradxform.core.chain import chain
-from gradxform.core.checks import Rate, Refusal, require
-from gradxform.core.numerics import is_inexact
 from gradxform.core.pair import stage, transformation
-from gradxform.core.sparse import takes_sparse_rows
-from gradxform.core.trees import Leaves, bare, gradient_point, leaf_paths, structure_of
-from gradxform.core.types import GradientTransformation, Mask, Tree
 from gradxform.optimizers.matrix.layouts import Place, layout
 from gradxform.optimizers.matrix.views import MatrixAxes, View, is_route
+from gradxform.storage.sparse import takes_sparse_rows
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 from gradxform.wrappers.masks import partition

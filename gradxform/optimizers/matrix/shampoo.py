@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate
+from gradxform.base.numerics import average_weight
+from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
 from gradxform.core.branching import when
-from gradxform.core.checks import Count, Decay, NonNegative, Positive, Rate
-from gradxform.core.numerics import average_weight
 from gradxform.core.pair import transformation
-from gradxform.core.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.optimizers.adam import adamw, scale_by_adam
+from gradxform.optimizers.adaptive.adam import adamw, scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.grafting import graft
 from gradxform.optimizers.matrix.momentum import momentum

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from gradxform.base.checks import Count, Decay, NonNegative, Rate
+from gradxform.base.numerics import average_weight, denominator, moving_average, real_dtype, square
+from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
 from gradxform.core.branching import either, when
-from gradxform.core.checks import Count, Decay, NonNegative, Rate
-from gradxform.core.numerics import average_weight, denominator, moving_average, real_dtype, square
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import summed
-from gradxform.core.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.optimizers.adam import adamw
+from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.routing import resolving_axes, routed

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.core.checks import require
-from gradxform.core.numerics import unless_chosen
-from gradxform.core.types import Array
+from gradxform.base.checks import require
+from gradxform.base.numerics import unless_chosen
+from gradxform.base.types import Array
 
 
 class MatrixAxes(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.checks import Count, Decay, Domain, NonNegative, Positive, Rate
+from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
 from gradxform.core.branching import when
-from gradxform.core.checks import Count, Decay, Domain, NonNegative, Positive, Rate
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import summed
-from gradxform.core.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.optimizers.adam import adamw
+from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import evened, first_neurons

@@ -1,0 +1,1 @@
+"""Arrays and trees: what every other package builds on."""

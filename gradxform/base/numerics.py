@@ -1,0 +1,163 @@
+"""Arithmetic on one array that neither cancels nor overflows, and is smooth at zero."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradxform.base.types import Array, Scalar, Schedule
+
+
+def dtype_of(x: Any) -> Any:
+    """The dtype that `x` has, or would have as a JAX array."""
+    return (
+        x.dtype
+        if isinstance(x, jax.core.Tracer | jax.Array | jax.core.ShapedArray)
+        else jnp.result_type(x)
+    )
+
+
+@functools.cache
+def _is_inexact_dtype(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jnp.inexact)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is real or complex. Integers, keys, `float0` and `None` are never trained."""
+    dtype = getattr(x, "dtype", None)
+    return isinstance(x, float | complex) if dtype is None else _is_inexact_dtype(dtype)
+
+
+@functools.cache
+def is_narrow(dtype: Any) -> bool:
+    """Whether `dtype` is a float of fewer than 32 bits."""
+    return jax.dtypes.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+
+
+def working_dtype(*arrays: Any) -> Any:
+    """The dtype to compute in: that of the widest array, and at least float32."""
+    dtypes = [dtype_of(x) for x in arrays if is_inexact(x)]
+    return np.result_type(np.float32, *(dtype for dtype in dtypes if not is_narrow(dtype)))
+
+
+def real_dtype(dtype: Any) -> Any:
+    """The dtype of the real part."""
+    return jnp.finfo(dtype).dtype
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """`x` as an array of `dtype`, at no tracing cost when it is one."""
+    if isinstance(x, jax.core.Tracer | jax.Array) and x.dtype == dtype and not x.weak_type:
+        return x
+    return jnp.asarray(x, dtype)
+
+
+def widen(x: Any) -> Array:
+    """`x` in its working dtype."""
+    return cast(x, working_dtype(x))
+
+
+def filled_like(x: Array, value: Scalar = 0.0) -> Array:
+    """`jnp.full_like`, whose result `jit` would replicate, but sharded like `x`."""
+    return jnp.where(False, x, jnp.asarray(value, x.dtype))
+
+
+def unless_chosen(precision: str) -> str | None:
+    """A precision for products, unless the user has set `jax.default_matmul_precision`."""
+    return None if jax.config.jax_default_matmul_precision else precision  # type: ignore[attr-defined]
+
+
+def square(x: Array) -> Array:
+    """`|x|²`, which is real for complex `x` too."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def safe_sqrt(x: Array) -> Array:
+    """`sqrt`, whose derivative at zero is zero instead of infinite."""
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = safe_sqrt(*primals)
+    return y, tangents[0] * jnp.where(y == 0, 0, 0.5 / jnp.where(y == 0, 1, y))
+
+
+def is_zero(hyperparameter: Any) -> bool:
+    """Whether a hyperparameter is known to be zero when tracing, so that its term can go."""
+    return isinstance(hyperparameter, int | float) and hyperparameter == 0
+
+
+def denominator(x: Array, eps: Scalar = 0.0, eps_root: Scalar = 0.0) -> Array:
+    """`sqrt(x + eps_root) + eps`, and never below the root of the smallest normal number."""
+    floor = float(jnp.finfo(x.dtype).tiny) ** 0.5
+    return safe_sqrt(x if is_zero(eps_root) else x + eps_root) + (eps + floor)
+
+
+def placed(eps: Scalar, eps_in_sqrt: bool) -> tuple[Scalar, Scalar]:
+    """The `eps` and `eps_root` of `denominator`, for a method with one epsilon."""
+    return (0.0, eps) if eps_in_sqrt else (eps, 0.0)
+
+
+def moving_average(old: Array, new: Array, decay: Scalar) -> Array:
+    """`decay old + (1 - decay) new`."""
+    weight = 1 - decay
+    if isinstance(decay, float) and decay >= 0.9:
+        # Rounded separately, the two weights would not sum to one.
+        return old + weight * (new - old)
+    return decay * old + weight * new
+
+
+def average_weight(decay: Scalar, count: Any) -> Array:
+    """`1 - decay^count`: the total weight of a moving average that started from zero."""
+    shortfall = jnp.asarray(decay - 1.0, float)
+    log_decay = jnp.log1p(jnp.maximum(shortfall, jnp.finfo(shortfall.dtype).epsneg - 1))
+    return -jnp.expm1(count * log_decay)
+
+
+def bounded(x: Array, limit: float) -> Array:
+    """`x` with its magnitude capped at `limit`."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(bounded(x.real, limit * 0.7), bounded(x.imag, limit * 0.7))
+    return jax.lax.clamp(np.array(-limit, x.dtype), x, np.array(limit, x.dtype))
+
+
+def square_limit(x: Array) -> float:
+    """The largest size for which the sum of two squares fits the dtype of `x`."""
+    return 0.99 * (float(jnp.finfo(x.dtype).max) / 2) ** 0.5
+
+
+def bounded_or_nan(x: Array, limit: float) -> Array:
+    """`bounded`, except that an infinite entry becomes NaN, so that it still shows."""
+    return bounded(x, limit) + 0 * x
+
+
+def squarable(g: Array) -> Array:
+    """`g` capped at `square_limit`, for code outside a rule. An infinite entry becomes NaN."""
+    return bounded_or_nan(g, square_limit(g))
+
+
+def bounded_sum(total: Array, term: Array) -> Array:
+    """`total + term` in a rule, which caps `total` as the lifter has capped the gradient."""
+    # Ending on the addition matters: XLA would recompute a final cap, from a copy of the state.
+    return bounded(total, float(jnp.finfo(total.dtype).max) / 2) + term
+
+
+def zero_count() -> Array:
+    """A step count before the first update."""
+    return jnp.zeros((), jnp.int32)
+
+
+def safe_increment(count: Any) -> Array:
+    """`count + 1`, stopping at the largest value of its dtype instead of wrapping around."""
+    count = jnp.asarray(count)
+    limits = jnp.finfo(count.dtype) if is_inexact(count) else jnp.iinfo(count.dtype)
+    return count + (count < limits.max).astype(count.dtype)
+
+
+def value_at(hyperparameter: Scalar | Schedule, count: Any) -> Any:
+    """A hyperparameter's value after `count` updates, whether it is a schedule or a number."""
+    return hyperparameter(count) if callable(hyperparameter) else hyperparameter

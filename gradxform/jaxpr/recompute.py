@@ -1,0 +1,225 @@
+"""Working out intermediate values twice, so that they need not be stored.
+
+On CPU, XLA stores whatever both a sum and another loop read, and any quotient or root that two
+loops read. LAMB measures Adam's step and then resizes it; `schedule_free` adds one step to two
+arrays. So each such reader is given its own copy of the arithmetic that leads up to it. XLA also
+copies an old slot that another loop reads, unless the new slot has to wait for that loop.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.base.numerics import widen
+from gradxform.base.squares import squares_of
+from gradxform.base.types import Array, Tree
+from gradxform.jaxpr.dataflow import (
+    COSTLY,
+    ELEMENTWISE,
+    SUMMABLE,
+    Dataflow,
+    LeadUp,
+    Operation,
+    Value,
+    is_norm,
+    lead_up,
+)
+from gradxform.jaxpr.fences import after, apart, forking
+from gradxform.jaxpr.jaxprs import bind
+
+# Whether a quotient is stored even if the operations that read it are all in one loop.
+_STORES_FORKS = jax.__version_info__ < (0, 12)
+
+
+class _Loops:
+    """The loops that XLA should make of an update, each under the value that it yields."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.sums: dict[Value, list[LeadUp]] = {}
+        self.slots: dict[Value, LeadUp] = {}
+        self.stored: set[Value] = set()  # In memory anyway, so to be read from there.
+        self.awaited: dict[Value, list[Value]] = {}
+        self._flow, self._readers = flow, collections.defaultdict[Value, list[Value]](list)
+        state = set(flow.state)
+        for operation in flow.operations:
+            if _is_sum(operation):
+                self._add_sum(operation)
+            elif not operation.primitives <= ELEMENTWISE:
+                self.stored.update(operation.inputs)
+            elif state.intersection(operation.outputs[:1]):
+                self._add_slot(operation.outputs[0])
+        # A sum of stored arrays needs no copy, unless it would share their squares with another.
+        terms = collections.Counter(loop.result for each in self.sums.values() for loop in each)
+        self.sums = {
+            total: parts
+            for total, parts in self.sums.items()
+            if any(loop.operations or terms[loop.result] > 1 for loop in parts)
+        }
+        for slot in self.slots.keys() - self.stored:
+            self._await_readers(slot)
+        updates = [lead_up(value, ELEMENTWISE, self.stored) for value in flow.updates]
+        loops = [*self.slots.values(), *updates]
+        uses = collections.Counter(operation for loop in loops for operation in loop.operations)
+        shared = {each for each, count in uses.items() if count > 1 and each.primitives & COSTLY}
+        self.sharing = {v for v, loop in self.slots.items() if shared.intersection(loop.operations)}
+        self.has_forks = _STORES_FORKS and any(map(_has_fork, loops))
+
+    def _add_sum(self, operation: Operation) -> None:
+        total, parts = operation.outputs[0], list(map(self._summand, operation.inputs))
+        if operation.eqn.primitive.name == "reduce_sum":
+            parts = self._leaf_by_leaf(*parts)
+        self.sums[total] = parts
+        for loop in parts:
+            self.stored.update(loop.sources)
+            self._note_reader(total, loop)
+
+    def _summand(self, value: Value) -> LeadUp:
+        return lead_up(value, SUMMABLE, self.stored)
+
+    def _leaf_by_leaf(self, loop: LeadUp) -> list[LeadUp]:
+        """Part the terms that share no array, for XLA fuses only so much into one sum."""
+        if loop.operations and loop.operations[-1].primitives == {"add"}:
+            a, b = map(self._summand, loop.operations[-1].inputs)
+            if a.result.aval == b.result.aval and _arrays(a).isdisjoint(_arrays(b)):
+                return self._leaf_by_leaf(a) + self._leaf_by_leaf(b)
+        return [loop]
+
+    def _add_slot(self, slot: Value) -> None:
+        loop = lead_up(slot, ELEMENTWISE, self.stored)
+        if not loop.operations:
+            return
+        self.slots[slot] = loop
+        # A slot that only remembers a value is written last, and others compute that themselves.
+        if self._flow.old.intersection(loop.sources):
+            self.stored.add(slot)
+            self._await_readers(slot)
+            self._note_reader(slot, loop)
+
+    def _note_reader(self, reader: Value, loop: LeadUp) -> None:
+        for source in self._flow.old.intersection(loop.sources):
+            self._readers[source].append(reader)
+
+    def _await_readers(self, slot: Value) -> None:
+        readers = self._readers[self._flow.replaced.get(slot, slot)]
+        if others := [each for each in readers if each not in self.slots[slot].sources]:
+            self.awaited[slot] = others
+
+
+def _arrays(loop: LeadUp) -> frozenset[Value]:
+    return frozenset(source for source in loop.sources if source.is_large)
+
+
+def _is_quotient(operation: Operation) -> bool:
+    return operation.primitives == {"div"} and operation.outputs[0].is_large
+
+
+def _has_fork(loop: LeadUp) -> bool:
+    reads = collections.Counter(value for each in loop.operations for value in {*each.inputs})
+    return any(reads[each.outputs[0]] > 1 for each in filter(_is_quotient, loop.operations))
+
+
+def _is_sum(operation: Operation) -> bool:
+    is_reduction = operation.eqn.primitive.name in ("reduce_sum", "reduce_max")
+    return (is_reduction or is_norm(operation.eqn)) and operation.inputs[0].is_large
+
+
+def _run(operation: Operation, values: dict[Value, Any]) -> None:
+    operation.run(values)
+    if _STORES_FORKS and _is_quotient(operation):
+        values[operation.outputs[0]] = forking(values[operation.outputs[0]])
+
+
+def _run_in_sum(operation: Operation, values: dict[Value, Any]) -> None:
+    if operation.eqn.primitive.name == "clamp":
+        # XLA fuses a minimum and a maximum into a sum, but not a clamp.
+        low, x, high = (values[value] for value in operation.inputs)
+        values[operation.outputs[0]] = x.clip(low, high)
+    else:
+        operation.run(values)
+
+
+def _evaluate(loop: LeadUp, sources: list[Any], run: Callable[..., None]) -> Array:
+    values = dict(zip(loop.sources, sources, strict=True))
+    for operation in loop.operations:
+        run(operation, values)
+    return values[loop.result]
+
+
+class _Rerun:
+    """An update run again from its trace, as the given loops."""
+
+    def __init__(self, flow: Dataflow, loops: _Loops) -> None:
+        self.flow, self.loops, self.values = flow, loops, dict(flow.given)
+        self.copies = collections.Counter[frozenset[Value]]()
+
+    def results(self) -> tuple[Tree, Any]:
+        loops, values = self.loops, self.values
+        changed = loops.sharing | loops.awaited.keys()
+        for operation in self.flow.operations:
+            result: Any = next(iter(operation.outputs), None)
+            if result in loops.sums:
+                values[result] = self._sum(operation)
+            elif result in changed and result in loops.stored:
+                values[result] = self._slot(result)
+            else:
+                _run(operation, values)
+        last = changed - loops.stored
+        state = [self._slot(value) if value in last else values[value] for value in self.flow.state]
+        return self.flow.structure.unflatten([*map(values.get, self.flow.updates), *state])
+
+    def _own_sources(self, loop: LeadUp, barrier: Callable[[Any], Any]) -> Callable[[], list[Any]]:
+        # Barriers keep a copy from merging with the original, and their number from other copies.
+        self.copies[_arrays(loop)] += 1
+        number = self.copies[_arrays(loop)]
+
+        def sources() -> list[Any]:
+            values = [self.values[source] for source in loop.sources]
+            for _ in range(number):
+                values = barrier(values)
+            return values
+
+        return sources
+
+    def _sum(self, operation: Operation) -> Array:
+        (total,) = operation.outputs
+
+        def part(loop: LeadUp) -> Array:
+            sources = self._own_sources(loop, jax.lax.optimization_barrier)
+
+            def terms() -> Array:
+                return _evaluate(loop, sources(), _run_in_sum)
+
+            if not is_norm(operation.eqn):
+                return bind(operation.eqn, [terms()])[0]
+            axes = tuple(axis for axis, size in enumerate(total.aval.shape[1:]) if size == 1)
+            return squares_of([self.values[loop.result]], lambda: [widen(terms())], axes)
+
+        return jax.lax.platform_dependent(
+            cpu=lambda: functools.reduce(jnp.add, map(part, self.loops.sums[total])),
+            default=lambda: bind(operation.eqn, [self.values[x] for x in operation.inputs])[0],
+        )
+
+    def _slot(self, slot: Value) -> Array:
+        loop = self.loops.slots[slot]
+        sources = [self.values[source] for source in loop.sources]
+        large = [k for k, source in enumerate(loop.sources) if source.is_large]
+        if slot in self.loops.sharing:
+            own = self._own_sources(loop, apart)()
+            # A barrier gives constants a derivative, which JAX 0.10 refuses for a clamp's bounds.
+            sources = [own[k] if k in large else x for k, x in enumerate(sources)]
+        if earlier := [self.values[reader] for reader in self.loops.awaited.get(slot, [])]:
+            sources = [after(earlier, x) if k in large[:1] else x for k, x in enumerate(sources)]
+        return _evaluate(loop, sources, _run)
+
+
+def recomputing(function: Callable[[], tuple[Tree, Any]], old: Any) -> tuple[Tree, Any]:
+    """`function()`, which returns updates and the state that will take the place of `old`."""
+    flow = Dataflow(function, old)
+    loops = _Loops(flow)
+    if loops.sums or loops.sharing or loops.awaited or loops.has_forks:
+        return _Rerun(flow, loops).results()
+    return flow.as_traced()

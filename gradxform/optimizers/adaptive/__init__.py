@@ -1,0 +1,1 @@
+"""Steps divided, entry by entry, by the size of recent gradients."""

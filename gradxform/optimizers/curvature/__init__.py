@@ -1,0 +1,1 @@
+"""Methods that probe the loss: quasi-Newton, line searches, Sophia and SAM."""

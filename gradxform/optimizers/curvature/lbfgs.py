@@ -1,0 +1,163 @@
+"""Limited-memory BFGS."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.base.checks import Count, Rate, require, require_state
+from gradxform.base.numerics import cast, safe_increment, squarable, zero_count
+from gradxform.base.shards import split_like
+from gradxform.base.trees import bare, gradient_point
+from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.chain import chain, identity
+from gradxform.core.pair import transformation
+from gradxform.core.reductions import global_dot, global_norm
+from gradxform.optimizers.curvature.linesearch import TrainedLeaves, scalar_dtype, zero_gradient
+from gradxform.optimizers.curvature.zoom import scale_by_zoom_linesearch
+from gradxform.storage.slots import Slot
+from gradxform.transforms.scaling import scale_by_learning_rate
+
+
+class ScaleByLBFGSState(NamedTuple):
+    """The count, the last point and gradient, and ring buffers of `s`, `y` and `1 / <s, y>`."""
+
+    count: Array  # type: ignore[assignment]
+    params: Tree
+    updates: Tree
+    diff_params_memory: Tree
+    diff_updates_memory: Tree
+    weights_memory: Array
+
+
+def _ratio(top: Any, bottom: Array, otherwise: float) -> Array:
+    """`top / bottom` where that is finite, with finite derivatives where it is not."""
+    is_defined = (bottom != 0) & jnp.isfinite(top / jnp.where(bottom != 0, bottom, 1))
+    return jnp.where(is_defined, top / jnp.where(is_defined, bottom, 1), otherwise)
+
+
+def _two_loops(
+    g: list[Array], s: list[Array], y: list[Array], weights: Array, gamma: Array, order: Array
+) -> list[Array]:
+    """`H g`, where `order` lists the rows of `s` and `y` from the oldest."""
+
+    def coefficient(memory: list[Array], row: Array, vector: list[Array]) -> Array:
+        return weights[row] * global_dot([x[row] for x in memory], vector)
+
+    def added(vector: list[Array], factor: Array, memory: list[Array], row: Array) -> list[Array]:
+        return [
+            split_like(cast(v + factor * x[row], v.dtype), v)
+            for v, x in zip(vector, memory, strict=True)
+        ]
+
+    def backward(q: list[Array], row: Array) -> tuple[list[Array], Array]:
+        alpha = coefficient(s, row, q)
+        return added(q, -alpha, y, row), alpha
+
+    def forward(r: list[Array], item: tuple[Array, Array]) -> tuple[list[Array], None]:
+        row, alpha = item
+        return added(r, alpha - coefficient(y, row, r), s, row), None
+
+    q, alphas = jax.lax.scan(backward, g, order, reverse=True)
+    return jax.lax.scan(forward, [gamma * x for x in q], (order, alphas))[0]
+
+
+@transformation
+def scale_by_lbfgs(
+    memory_size: Count = 10, scale_init_precond: bool = True
+) -> GradientTransformation:
+    """Multiply the gradient by `H`, an estimate of the inverse Hessian from the last few steps.
+
+    `H` starts as `gamma I`. Each remembered change `s` of the parameters and `y` of the gradient,
+    from the oldest, then makes it
+
+        H = (I - s yᵀ / <s, y>) H (I - y sᵀ / <s, y>) + s sᵀ / <s, y>
+
+    `H` is positive definite while every `<s, y>` is positive. A convex loss ensures that, and so
+    does `scale_by_zoom_linesearch`; with neither, the result may point uphill.
+
+    Nocedal and Wright, "Numerical optimization", 2006, algorithms 7.4 and 7.5.
+
+    Args:
+        memory_size: How many pairs to remember. Each is twice the size of the parameters.
+        scale_init_precond: Take `gamma = <s, y> / <y, y>` from the newest pair, and
+            `min(1, 1 / |g|)` at the first step. Otherwise `gamma = 1`.
+    """
+
+    def init(params: Tree) -> ScaleByLBFGSState:
+        def rows(param: Any) -> Array:
+            zeros = Slot().first_value(param)
+            return jnp.broadcast_to(zeros, (int(memory_size), *zeros.shape))
+
+        params = gradient_point(params)
+        return ScaleByLBFGSState(
+            zero_count(),
+            zero_gradient(params),
+            zero_gradient(params),
+            jax.tree.map(rows, bare(params)),
+            jax.tree.map(rows, bare(params)),
+            jnp.zeros(int(memory_size), scalar_dtype(params)),
+        )
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        require_state(state, ScaleByLBFGSState)
+        size = len(state.weights_memory)
+        require(size == memory_size, f"`state` was made with `memory_size={size}`: use the same.")
+        leaves, is_first = TrainedLeaves(updates, params), state.count == 0
+        order = (state.count % size + jnp.arange(size, dtype=jnp.int32)) % size
+
+        def remember(now: list[Array], last: Tree, memory: Tree) -> tuple[list[Array], list[Array]]:
+            pairs = zip(now, leaves.pick(last, "`state`"), strict=True)
+            changes = [cast(jnp.where(is_first, 0, a - b), b.dtype) for a, b in pairs]
+            pairs = zip(leaves.pick(memory, "`state`"), changes, strict=True)
+            return changes, [jnp.asarray(rows).at[order[-1]].set(x) for rows, x in pairs]
+
+        g = [squarable(x) for x in leaves.updates]
+        s, all_s = remember(leaves.point, state.params, state.diff_params_memory)
+        y, all_y = remember(g, state.updates, state.diff_updates_memory)
+        weights = jnp.asarray(state.weights_memory)
+        curvature = cast(global_dot(s, y), weights.dtype)
+        weights = weights.at[order[-1]].set(_ratio(1, curvature, 0))
+
+        gamma = jnp.ones((), weights.dtype)
+        if scale_init_precond:
+            length = global_norm(y)  # Its square could overflow.
+            later = _ratio(_ratio(curvature, length, 0), length, 1)
+            gamma = jnp.where(is_first, 1 / jnp.maximum(global_norm(g), 1), later)
+        direction = _two_loops(g, all_s, all_y, weights, gamma, order)
+        return leaves.put(direction, leaves.leaves.tree), ScaleByLBFGSState(
+            safe_increment(state.count),
+            leaves.put([jnp.copy(p) for p in leaves.point], state.params),
+            leaves.put(g, state.updates),
+            leaves.put(all_s, state.diff_params_memory),
+            leaves.put(all_y, state.diff_updates_memory),
+            weights,
+        )
+
+    return GradientTransformation(init, update)
+
+
+_ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
+
+
+@transformation
+def lbfgs(
+    learning_rate: Rate | None = None,
+    memory_size: Count = 10,
+    scale_init_precond: bool = True,
+    linesearch: GradientTransformation | None = _ZOOM,
+) -> GradientTransformation:
+    """L-BFGS: `scale_by_lbfgs`, the learning rate (1 if `None`), then `linesearch`.
+
+    It is for losses without noise. The line search needs the loss itself:
+
+        value, grad = value_and_grad_from_state(f)(params, state=state)
+        updates, state = tx.update(grad, state, params, value=value, grad=grad, value_fn=f)
+
+    Liu and Nocedal, "On the limited memory BFGS method for large scale optimization", 1989.
+    """
+    return chain(
+        scale_by_lbfgs(memory_size, scale_init_precond),
+        scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
+        identity() if linesearch is None else linesearch,
+    )

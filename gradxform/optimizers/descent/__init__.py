@@ -1,0 +1,1 @@
+"""Gradient descent, with momentum, signs or noise."""

@@ -1,0 +1,40 @@
+"""Descent along the gradient's sign."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from gradxform.base.checks import Decay, Rate
+from gradxform.base.types import GradientTransformation
+from gradxform.core.chain import chain
+from gradxform.core.pair import transformation
+from gradxform.core.rule import lift
+from gradxform.transforms.averaging import ema
+from gradxform.transforms.scaling import scale_by_learning_rate
+
+
+@transformation
+def scale_by_sign() -> GradientTransformation:
+    """Replace each entry by its sign: -1, 0 or 1, or `g / |g|` if it is complex."""
+    return lift(lambda g: jnp.sign(g))
+
+
+@transformation
+def sign_sgd(learning_rate: Rate) -> GradientTransformation:
+    """SignSGD: `p -= lr sign(g)`.
+
+    Bernstein et al., "signSGD: compressed optimisation for non-convex problems", 2018.
+    """
+    return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
+
+
+@transformation
+def signum(
+    learning_rate: Rate, beta: Decay = 0.9, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """`sign_sgd` with momentum: `m = beta m + (1 - beta) g` and `p -= lr sign(m)`."""
+    return chain(
+        ema(beta, debias=False, accumulator_dtype=accumulator_dtype),
+        scale_by_sign(),
+        scale_by_learning_rate(learning_rate),
+    )

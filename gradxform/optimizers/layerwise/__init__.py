@@ -1,0 +1,1 @@
+"""Methods that measure a leaf, or its rows and columns, as a whole."""

@@ -1,0 +1,1 @@
+"""Where state lives on a mesh, and running inside `shard_map`."""
