@@ -12,11 +12,13 @@ class Settings(NamedTuple):
         packs: Whether elementwise rules see small leaves as one vector (`flatten`).
         storage: The dtype that new slots are compressed to (`compress_state`).
         shards: The mesh axes that split the model, whose leaves then look whole (`sharded`).
+        rewrites: Whether traces may be rewritten for speed (`without_rewrites`).
     """
 
     packs: bool = False
     storage: Any = None
     shards: frozenset[str] | None = None
+    rewrites: bool = True
 
 
 # Unlike a context variable, this is part of the key of `jit`'s caches.

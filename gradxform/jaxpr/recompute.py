@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from gradxform.base.numerics import widen
 from gradxform.base.squares import squares_of
 from gradxform.base.types import Array, Tree
+from gradxform.jaxpr.availability import may_rewrite
 from gradxform.jaxpr.dataflow import (
     COSTLY,
     ELEMENTWISE,
@@ -218,6 +219,8 @@ class _Rerun:
 
 def recomputing(function: Callable[[], tuple[Tree, Any]], old: Any) -> tuple[Tree, Any]:
     """`function()`, which returns updates and the state that will take the place of `old`."""
+    if not may_rewrite():
+        return function()
     flow = Dataflow(function, old)
     loops = _Loops(flow)
     if loops.sums or loops.sharing or loops.awaited or loops.has_forks:

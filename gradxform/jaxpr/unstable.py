@@ -1,0 +1,39 @@
+"""The only file that uses the parts of JAX that may change in any release.
+
+Each name is looked up when it is used, so that gradxform can be imported without any of them.
+"""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+
+def _extension(name: str) -> Any:
+    return importlib.import_module(f"jax.extend.{name}")
+
+
+def literal_type() -> type[Any]:
+    """The class of an equation's operands that are constants, with their value in `val`."""
+    return _extension("core").Literal
+
+
+def inner_jaxprs(eqn: Any) -> list[Any]:
+    """The jaxprs that an equation holds, such as the branches of a `cond`."""
+    return list(_extension("core").jaxprs_in_params(eqn.params))
+
+
+def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Run one equation on `inputs`. Profiles and errors still show where it was written."""
+    source, origin = _extension("source_info_util"), eqn.source_info
+    scopes = source.current_name_stack() + origin.name_stack
+    with source.user_context(origin.traceback, name_stack=scopes), eqn.ctx.manager:
+        result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def current_trace() -> Any:
+    """A token that is equal for two calls in the same trace. `None` if JAX does not say."""
+    try:
+        return _extension("core").get_opaque_trace_state()
+    except (AttributeError, ImportError, TypeError):
+        return None
