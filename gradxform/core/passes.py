@@ -15,7 +15,7 @@ from gradxform.base.numerics import cast, is_inexact
 from gradxform.base.shards import require_whole, split_like, varying_axes
 from gradxform.base.trees import require_params, require_shape, shape_of, structure_of
 from gradxform.base.types import Array, Mask, Tree
-from gradxform.jaxpr.jaxprs import is_elementwise, with_results_replaced
+from gradxform.jaxpr import is_elementwise, with_results_replaced
 from gradxform.storage.slots import Slot, is_rounded, is_stored_array, load, store
 from gradxform.storage.sparse import SparseRows, dense_only, is_sparse
 

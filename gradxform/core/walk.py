@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
 from gradxform.base.checks import Refusal, blaming
 from gradxform.base.compiling import is_compiling, once_per_shape
@@ -22,8 +21,8 @@ from gradxform.base.settings import settings
 from gradxform.base.trees import Leaves, gradient_point, is_trained, require_shape
 from gradxform.base.types import Array, Tree
 from gradxform.core.passes import Pass
-from gradxform.jaxpr.dataflow import has_large_leaves
-from gradxform.jaxpr.recompute import recomputing
+from gradxform.jaxpr import current_trace as get_opaque_trace_state
+from gradxform.jaxpr import has_large_leaves, recomputing
 from gradxform.storage.blocks import in_isolation
 from gradxform.storage.packing import Packing
 from gradxform.storage.slots import is_rounded, is_stored_array

@@ -2,10 +2,12 @@
 
 from gradxform.jaxpr.availability import can_read, may_rewrite, without_rewrites
 from gradxform.jaxpr.dataflow import has_large_leaves
-from gradxform.jaxpr.jaxprs import is_elementwise, with_results_replaced
+from gradxform.jaxpr.elementwise import is_elementwise
+from gradxform.jaxpr.lookups import value_and_row_grads
 from gradxform.jaxpr.partitioner import by_first_axis, on_shards
 from gradxform.jaxpr.recompute import recomputing
-from gradxform.jaxpr.unstable import current_trace
+from gradxform.jaxpr.replacing import with_results_replaced
+from gradxform.jaxpr.unstable import current_trace, overwritten
 
 __all__ = [
     "by_first_axis",
@@ -15,7 +17,9 @@ __all__ = [
     "is_elementwise",
     "may_rewrite",
     "on_shards",
+    "overwritten",
     "recomputing",
+    "value_and_row_grads",
     "with_results_replaced",
     "without_rewrites",
 ]

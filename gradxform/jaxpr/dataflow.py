@@ -1,27 +1,18 @@
-"""An update as a flat list of operations, in which each large array's origins can be followed."""
+"""An update's trace as a graph, in which each large array can be followed back to its sources.
+
+`recompute.py` plans its loops on this graph. Inner `jit`s of large arrays are opened up.
+"""
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
 
 from gradxform.base.squares import LARGE_LEAF
-from gradxform.base.trees import structure_of
 from gradxform.base.types import Tree
-from gradxform.jaxpr.jaxprs import bind
-
-# What XLA fuses into a sum, what it will not repeat in two loops, and what it fuses into a loop.
-SUMMABLE = frozenset(
-    {"abs", "add", "clamp", "div", "max", "min", "mul", "neg", "sqrt", "square", "sub"}
-    | {"broadcast_in_dim", "convert_element_type", "custom_jvp_call", "jit", "stop_gradient"}
-)
-COSTLY = frozenset({"atan2", "cbrt", "div", "exp", "log", "pow", "rsqrt", "sqrt", "tanh"})
-ELEMENTWISE = (SUMMABLE | COSTLY).union(
-    {"and", "eq", "ge", "gt", "integer_pow", "le", "lt", "ne", "not", "or", "select_n", "sign"},
-    {"bitcast_convert_type", "iota", "shift_left", "shift_right_logical", "xor"},
-)
+from gradxform.jaxpr.interpreter import evaluate
+from gradxform.jaxpr.unstable import bind, inner_jaxprs
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,17 +43,17 @@ class Operation:
         values.update(zip(self.outputs, results, strict=True))
 
 
-class LeadUp(NamedTuple):
-    """Some operations, in order, with the values that they start from and the one they yield."""
+class Fusion(NamedTuple):
+    """Operations that XLA can run as one loop, in order, with the values it reads and writes."""
 
     operations: list[Operation]
     sources: list[Value]
     result: Value
 
 
-def lead_up(value: Value, primitives: frozenset[str], stored: Container[Value]) -> LeadUp:
-    """What computes a large `value` with `primitives` alone, back to any `stored` value."""
-    found, seen = LeadUp([], [], value), set[Value]()
+def fusion_of(value: Value, primitives: frozenset[str], stored: Container[Value]) -> Fusion:
+    """The loop that computes a large `value` with `primitives` alone, back to `stored` values."""
+    found, seen = Fusion([], [], value), set[Value]()
 
     def visit(each: Value) -> None:
         if each in seen:
@@ -82,14 +73,24 @@ def lead_up(value: Value, primitives: frozenset[str], stored: Container[Value]) 
 
 
 class Dataflow:
-    """The trace of a function that returns updates and the state that replaces `old`."""
+    """The trace of a function that returns updates and the state that replaces `old`.
+
+    Attributes:
+        given: The arrays that it closes over, and its literals.
+        operations: All its operations, in order.
+        updates: The leaves of its first result.
+        state: The leaves of its second result.
+        old: The large leaves of the old state.
+        replaced: For a leaf of `state`, the leaf of `old` whose buffer it will take.
+    """
 
     def __init__(self, function: Callable[[], tuple[Tree, Any]], old: Any) -> None:
         self.closed, shapes = jax.make_jaxpr(function, return_shape=True)()
         self.given: dict[Value, Any] = {}
         self.operations: list[Operation] = []
-        self.structure = structure_of(shapes)
-        results, count = self._add(self.closed, []), len(jax.tree.leaves(shapes[0]))
+        self.structure: Any = jax.tree.structure(shapes)
+        results = evaluate(self.closed, [], self._record, self._give)
+        count = len(jax.tree.leaves(shapes[0]))
         self.updates, self.state = results[:count], results[count:]
         by_id = {id(x): value for value, x in self.given.items() if value.is_large}
         before = [by_id.get(id(x)) for x in jax.tree.leaves(old)]
@@ -97,33 +98,21 @@ class Dataflow:
         self.replaced = {new: was for new, was in zip(self.state, before, strict=False) if was}
 
     def as_traced(self) -> tuple[Tree, Any]:
-        """The function's results, with its shared traces left shared."""
-        return self.structure.unflatten(jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts))
+        """The function's results, with nothing rewritten and inner `jit`s left closed."""
+        return self.structure.unflatten(evaluate(self.closed, []))
 
-    def _give(self, aval: Any, x: Any) -> Value:
-        value = Value(aval)
+    def _give(self, x: Any) -> Value:
+        value = Value(jax.typeof(x))
         self.given[value] = x
         return value
 
-    def _add(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = closed.jaxpr
-        names = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, x in zip(jaxpr.constvars, closed.consts, strict=True):
-            names[var] = self._give(var.aval, x)
-
-        def named(atom: Any) -> Value:
-            return self._give(atom.aval, atom.val) if isinstance(atom, Literal) else names[atom]
-
-        for eqn in jaxpr.eqns:
-            inputs = list(map(named, eqn.invars))
-            if _hides_large_arrays(eqn):
-                outputs = self._add(eqn.params["jaxpr"], inputs)
-            else:
-                operation = Operation(eqn, inputs, [], _primitives(eqn))
-                outputs = operation.outputs = [Value(var.aval, operation) for var in eqn.outvars]
-                self.operations.append(operation)
-            names.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(named, jaxpr.outvars))
+    def _record(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        if _hides_large_arrays(eqn):
+            return evaluate(eqn.params["jaxpr"], inputs, self._record, self._give)
+        operation = Operation(eqn, inputs, [], _primitives(eqn))
+        operation.outputs = [Value(var.aval, operation) for var in eqn.outvars]
+        self.operations.append(operation)
+        return operation.outputs
 
 
 def has_large_leaves(tree: Tree) -> bool:
@@ -131,7 +120,7 @@ def has_large_leaves(tree: Tree) -> bool:
     return any(map(_is_large, jax.tree.leaves(tree)))
 
 
-def is_norm(eqn: Any) -> bool:
+def is_sum_of_squares(eqn: Any) -> bool:
     """Whether an equation is a call of `scaled_squares`."""
     return eqn.params.get("name") == "scaled_squares"
 
@@ -141,13 +130,13 @@ def _is_large(array: Any) -> bool:
 
 
 def _primitives(eqn: Any) -> frozenset[str]:
-    inner = [each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns]
+    inner = [each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns]
     return frozenset({eqn.primitive.name}).union(*map(_primitives, inner))
 
 
 def _hides_large_arrays(eqn: Any) -> bool:
     """Whether it is a `jit` of large arrays that does nothing but group operations."""
-    if eqn.primitive.name != "jit" or is_norm(eqn):
+    if eqn.primitive.name != "jit" or is_sum_of_squares(eqn):
         return False
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):

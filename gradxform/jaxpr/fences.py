@@ -1,46 +1,5 @@
-"""Identity functions that steer XLA's CPU compiler.
+"""The name under which Prodigy imports `computed_after`."""
 
-Accelerators write several arrays in one loop, which these would split, so there they do nothing.
-"""
+from gradxform.jaxpr.barriers import computed_after as after
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-
-from gradxform.base.types import Array
-
-
-@jax.jit
-def apart(values: Any) -> Any:
-    """`values`, but XLA will not merge arithmetic on them with the same on the originals."""
-    return jax.lax.platform_dependent(
-        values, cpu=jax.lax.optimization_barrier, default=lambda same: same
-    )
-
-
-@jax.jit
-def forking(x: Array) -> Array:
-    """`x` as a product, which several operations can read without XLA storing it."""
-    return x * apart(jnp.ones((), x.dtype))
-
-
-@jax.jit
-def computed_once(x: Array) -> Array:
-    """`x` as a quotient, which XLA fuses into one loop but stores for two."""
-    return forking(x / apart(jnp.ones((), x.dtype)))
-
-
-@jax.jit
-def after(earlier: list[Array], x: Array) -> Array:
-    """`x`, but not before `earlier` are computed, so that it can overwrite what they read."""
-
-    def waiting() -> Array:
-        firsts = [each[(0,) * each.ndim].real for each in earlier]
-        # Never true, which only the last stage of the compiler can tell.
-        never = sum((first > 0) & (first < 0) for first in firsts) > 0
-        return jnp.where(never, jnp.zeros_like(x), x)
-
-    if any(not jax.typeof(each).sharding.mesh.empty for each in earlier):
-        return x  # One entry of a sharded array would take communication.
-    return jax.lax.platform_dependent(cpu=waiting, default=lambda: x)
+__all__ = ["after"]

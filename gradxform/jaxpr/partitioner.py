@@ -1,8 +1,8 @@
 """Running a function of whole arrays on their shards, inside `shard_map`.
 
 The function is traced at the whole shapes, so it need know nothing of shards. Each operation
-then runs on the shards where `axes.py` says that it can, with a `psum` if it reduces. Any other
-gathers its operands first, so an unknown operation costs communication but is never wrong.
+then runs on the shards where `splittable_axes.py` says that it can, with a `psum` if it reduces.
+Any other gathers its operands first, so an unknown one costs communication but is never wrong.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,25 +11,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import zero_from_primal
-from jax.extend.core import Literal
 
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import is_inexact
 from gradxform.base.shards import Shard, Split, model_axes, shard_count, varied, varying_axes
 from gradxform.base.types import Tree
-from gradxform.jaxpr.axes import labels_of
-from gradxform.jaxpr.jaxprs import bind
-
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from gradxform.jaxpr.availability import require_reading
+from gradxform.jaxpr.interpreter import evaluate
+from gradxform.jaxpr.primitives import Trait, called_jaxpr, has_trait
+from gradxform.jaxpr.splittable_axes import labels_of
+from gradxform.jaxpr.unstable import bind
 
 
 def on_shards(closed: Any, inputs: Sequence[Shard], splits: Sequence[Split]) -> list[Any]:
     """The results of a jaxpr of whole arrays, each split as `splits` says."""
+    require_reading("to run an optimizer on shards")
     inputs = [*map(Shard.whole, closed.consts), *inputs]
     floats = [k for k, x in enumerate(inputs) if is_inexact(x.value)]
     results = [k for k, aval in enumerate(closed.out_avals) if is_inexact(aval)]
@@ -43,7 +39,7 @@ def on_shards(closed: Any, inputs: Sequence[Shard], splits: Sequence[Split]) -> 
     @jax.custom_jvp
     def call(*values: Any) -> list[Any]:
         shards, count = as_shards(values, range(len(values))), len(closed.consts)
-        return list(map(Shard.under, _run(closed.jaxpr, shards[:count], shards[count:]), splits))
+        return list(map(Shard.under, _evaluate(closed, shards[count:], shards[:count]), splits))
 
     @call.defjvp
     def call_jvp(values: Any, tangents: Any) -> Any:
@@ -53,17 +49,19 @@ def on_shards(closed: Any, inputs: Sequence[Shard], splits: Sequence[Split]) -> 
                 given = dict(zip(floats, moved, strict=True))
                 every = [given.get(k, x) for k, x in enumerate(args[: len(values)])]
                 count = len(closed.consts)
-                outs = jax.core.eval_jaxpr(closed.jaxpr, every[:count], *every[count:])
+                outs = evaluate(closed, every[count:], consts=every[:count])
                 return [outs[k] for k in results]
 
             return jax.jvp(of_floats, [args[k] for k in floats], list(args[len(values) :]))[1]
 
         shards = as_shards(values, range(len(values))) + as_shards(tangents, floats)
         program = jax.make_jaxpr(whole)(*(x.whole_type for x in shards))
-        slopes = dict(zip(results, run(program, shards, [splits[k] for k in results]), strict=True))
+        derivatives = dict(
+            zip(results, run(program, shards, [splits[k] for k in results]), strict=True)
+        )
         outs = call(*values)
         return outs, [
-            varied(slopes[k], varying_axes(x)) if k in slopes else zero_from_primal(x)
+            varied(derivatives[k], varying_axes(x)) if k in derivatives else zero_from_primal(x)
             for k, x in enumerate(outs)
         ]
 
@@ -71,7 +69,8 @@ def on_shards(closed: Any, inputs: Sequence[Shard], splits: Sequence[Split]) -> 
 
 
 @jax.jit
-def _dealt(batch: Any) -> Any:
+def _split_first_axis(batch: Any) -> Any:
+    """A mark in the trace, which `_equation` finds by its name."""
     return batch
 
 
@@ -82,51 +81,43 @@ def by_first_axis(function: Callable[..., Tree], batches: Tree) -> Tree:
         return function(*batches)
     count = len(batches[0])
 
-    def dealt(x: Any) -> Any:
-        return _dealt(
+    def padded_and_split(x: Any) -> Any:
+        return _split_first_axis(
             jnp.concatenate([x, jnp.zeros((-count % shard_count(axes), *x.shape[1:]), x.dtype)])
         )
 
-    return jax.tree.map(lambda x: x[:count], function(*jax.tree.map(dealt, batches)))
+    return jax.tree.map(lambda x: x[:count], function(*jax.tree.map(padded_and_split, batches)))
 
 
-def _evaluate(closed: Any, inputs: Sequence[Shard]) -> list[Shard]:
-    return _run(closed.jaxpr, list(map(Shard.whole, closed.consts)), inputs)
-
-
-def _run(jaxpr: Any, consts: Sequence[Shard], inputs: Sequence[Shard]) -> list[Shard]:
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-
-    def read(atom: Any) -> Shard:
-        return Shard.whole(atom.val) if isinstance(atom, Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, _equation(eqn, list(map(read, eqn.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+def _evaluate(
+    program: Any, inputs: Sequence[Shard], consts: Sequence[Shard] | None = None
+) -> list[Shard]:
+    return evaluate(program, inputs, _equation, Shard.whole, consts)
 
 
 def _equation(eqn: Any, inputs: list[Shard]) -> list[Shard]:
     name = eqn.primitive.name
     if name in ("pvary", "optimization_barrier"):
         return inputs
-    if eqn.params.get("name") == "_dealt":
+    if eqn.params.get("name") == _split_first_axis.__name__:
         split = (model_axes(), *Shard.whole(inputs[0].value).split[1:])
         return [Shard(inputs[0].under(split), split)]
     if not any(x.axes or varying_axes(x.value) for x in inputs):
         return list(map(Shard.whole, bind(eqn, [x.value for x in inputs])))
-    if name in _CALLS:
-        return _evaluate(eqn.params[_CALLS[name]], inputs)
+    if has_trait(eqn, Trait.CALLS):
+        return _evaluate(called_jaxpr(eqn), inputs)
     return _CONTROL.get(name, _operation)(eqn, inputs)
 
 
 def _operation(eqn: Any, inputs: list[Shard]) -> list[Shard]:
+    """Run one primitive, keeping each operand's split wherever the primitive allows it."""
     labels, variables = labels_of(eqn), [*eqn.invars, *eqn.outvars]
     lengths = [
         pair
         for row, v in zip(labels, variables, strict=True)
         for pair in zip(row, v.aval.shape, strict=True)
     ]
-    chosen: dict[Any, tuple[str, ...]] = {}
+    chosen: dict[Any, tuple[str, ...]] = {}  # The mesh axes that split each label.
     for row, shard in zip(labels, inputs, strict=False):
         for label, names in zip(row, shard.split, strict=True):
             is_free = label not in (None, *chosen) and not set(names) & set().union(
@@ -149,7 +140,7 @@ def _operation(eqn: Any, inputs: list[Shard]) -> list[Shard]:
                 "parameters. Members see whole leaves, so leave that collective out."
             )
         axes |= _mesh_axes(eqn)
-    params = dict(eqn.params)
+    params = dict(eqn.params)  # Those that state a shape must state the shard's.
     for key, k in (("shape", -1), ("new_sizes", -1), ("limit_indices", 0), ("slice_sizes", 0)):
         if chosen and key in params:
             params[key] = tuple(
@@ -177,8 +168,8 @@ def _reduced(name: str, partial: Any, axes: tuple[str, ...]) -> Any:
     return parts.max(0) if name == "reduce_max" else parts.min(0)
 
 
-def _settler(inputs: list[Shard]) -> Callable[[Sequence[Shard], Sequence[Split]], list[Any]]:
-    """Gives values the one type that all branches, or all turns of a loop, must agree on."""
+def _type_matcher(inputs: list[Shard]) -> Callable[[Sequence[Shard], Sequence[Split]], list[Any]]:
+    """Gives values the one type that all branches, or all iterations of a loop, must agree on."""
     own = frozenset().union(*(varying_axes(x.value) - x.axes for x in inputs))
     return lambda shards, splits: [
         varied(x.under(split), own.union(*split)) for x, split in zip(shards, splits, strict=True)
@@ -196,37 +187,41 @@ def _cond(eqn: Any, inputs: list[Shard]) -> list[Shard]:
 
         return jax.make_jaxpr(run)(), splits
 
-    branches, settle = list(map(traced, eqn.params["branches"])), _settler(inputs)
+    branches, match_types = list(map(traced, eqn.params["branches"])), _type_matcher(inputs)
     options = zip(*(splits for _, splits in branches), strict=True)
     finest = [max(each, key=lambda split: sum(map(len, split))) for each in options]
 
-    def settled(closed: Any, splits: list[Split]) -> Callable[[], list[Any]]:
-        return lambda: settle(
-            list(map(Shard, jax.core.eval_jaxpr(closed.jaxpr, closed.consts), splits)), finest
-        )
+    def with_matching_types(closed: Any, splits: list[Split]) -> Callable[[], list[Any]]:
+        return lambda: match_types(list(map(Shard, evaluate(closed, []), splits)), finest)
 
     return list(
-        map(Shard, jax.lax.switch(inputs[0].value, [settled(*b) for b in branches]), finest)
+        map(
+            Shard,
+            jax.lax.switch(inputs[0].value, [with_matching_types(*b) for b in branches]),
+            finest,
+        )
     )
 
 
 def _while(eqn: Any, inputs: list[Shard]) -> list[Shard]:
-    params, settle = eqn.params, _settler(inputs)
+    params, match_types = eqn.params, _type_matcher(inputs)
     i, j = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     splits = [x.split for x in inputs[j:]]
 
-    def goes_on(carry: list[Any]) -> Any:
+    def condition(carry: list[Any]) -> Any:
         return _evaluate(params["cond_jaxpr"], [*inputs[:i], *map(Shard, carry, splits)])[0].value
 
-    def turn(carry: list[Any]) -> list[Any]:
+    def body(carry: list[Any]) -> list[Any]:
         shards = [*inputs[i:j], *map(Shard, carry, splits)]
-        return settle(_evaluate(params["body_jaxpr"], shards), splits)
+        return match_types(_evaluate(params["body_jaxpr"], shards), splits)
 
-    return list(map(Shard, jax.lax.while_loop(goes_on, turn, settle(inputs[j:], splits)), splits))
+    return list(
+        map(Shard, jax.lax.while_loop(condition, body, match_types(inputs[j:], splits)), splits)
+    )
 
 
 def _scan(eqn: Any, inputs: list[Shard]) -> list[Shard]:
-    params, settle = eqn.params, _settler(inputs)
+    params, match_types = eqn.params, _type_matcher(inputs)
     # Only what is scanned over, or stacked, has another rank inside the loop.
     count = sum(
         x.aval.ndim == y.ndim for x, y in zip(eqn.outvars, params["jaxpr"].out_avals, strict=True)
@@ -241,15 +236,15 @@ def _scan(eqn: Any, inputs: list[Shard]) -> list[Shard]:
     splits, row_splits = [x.split for x in carry], [x.split[1:] for x in rows]
     stacked: list[Split] = []
 
-    def turn(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+    def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
         shards = [*inputs[:i], *map(Shard, carry + row, splits + row_splits)]
         results = _evaluate(params["jaxpr"], shards)
         stacked[:] = [((), *x.split) for x in results[count:]]
-        return settle(results[:count], splits), [x.value for x in results[count:]]
+        return match_types(results[:count], splits), [x.value for x in results[count:]]
 
     xs = [x.under(((), *x.split[1:])) for x in rows]
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    last, ys = jax.lax.scan(turn, settle(carry, splits), xs, **options)
+    last, ys = jax.lax.scan(body, match_types(carry, splits), xs, **options)
     return list(map(Shard, last + ys, splits + stacked))
 
 

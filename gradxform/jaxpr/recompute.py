@@ -1,4 +1,4 @@
-"""Working out intermediate values twice, so that they need not be stored.
+"""Rewriting an update to compute some values twice, so that XLA need not store them.
 
 On CPU, XLA stores whatever both a sum and another loop read, and any quotient or root that two
 loops read. LAMB measures Adam's step and then resizes it; `schedule_free` adds one step to two
@@ -18,38 +18,49 @@ from gradxform.base.numerics import widen
 from gradxform.base.squares import squares_of
 from gradxform.base.types import Array, Tree
 from gradxform.jaxpr.availability import may_rewrite
+from gradxform.jaxpr.barriers import computed_after, readable_twice, unmerged
 from gradxform.jaxpr.dataflow import (
-    COSTLY,
-    ELEMENTWISE,
-    SUMMABLE,
     Dataflow,
-    LeadUp,
+    Fusion,
     Operation,
     Value,
-    is_norm,
-    lead_up,
+    fusion_of,
+    is_sum_of_squares,
 )
-from gradxform.jaxpr.fences import after, apart, forking
-from gradxform.jaxpr.jaxprs import bind
+from gradxform.jaxpr.primitives import Trait, names_with
+from gradxform.jaxpr.unstable import bind
+
+_IN_LOOPS = names_with(Trait.FUSES_INTO_LOOP)
+_IN_SUMS = names_with(Trait.FUSES_INTO_SUM)
+_COSTLY = names_with(Trait.COSTLY)
 
 # Whether a quotient is stored even if the operations that read it are all in one loop.
-_STORES_FORKS = jax.__version_info__ < (0, 12)
+_STORES_REREAD_QUOTIENTS = jax.__version_info__ < (0, 12)
 
 
 class _Loops:
-    """The loops that XLA should make of an update, each under the value that it yields."""
+    """The loops that XLA should make of an update, each under the value that it writes.
+
+    Attributes:
+        sums: The terms of each large sum that needs its own copy of their arithmetic.
+        slots: The loop that writes each new slot.
+        stored: Values that are in memory anyway, and so are read, not recomputed.
+        awaited: For a new slot, the results that read the old one and so must come first.
+        sharing: The slots whose loops share a costly operation with another loop.
+        rereads_quotients: Whether some loop reads a quotient twice, which would store it.
+    """
 
     def __init__(self, flow: Dataflow) -> None:
-        self.sums: dict[Value, list[LeadUp]] = {}
-        self.slots: dict[Value, LeadUp] = {}
-        self.stored: set[Value] = set()  # In memory anyway, so to be read from there.
+        self.sums: dict[Value, list[Fusion]] = {}
+        self.slots: dict[Value, Fusion] = {}
+        self.stored: set[Value] = set()
         self.awaited: dict[Value, list[Value]] = {}
         self._flow, self._readers = flow, collections.defaultdict[Value, list[Value]](list)
         state = set(flow.state)
         for operation in flow.operations:
             if _is_sum(operation):
                 self._add_sum(operation)
-            elif not operation.primitives <= ELEMENTWISE:
+            elif not operation.primitives <= _IN_LOOPS:
                 self.stored.update(operation.inputs)
             elif state.intersection(operation.outputs[:1]):
                 self._add_slot(operation.outputs[0])
@@ -62,12 +73,12 @@ class _Loops:
         }
         for slot in self.slots.keys() - self.stored:
             self._await_readers(slot)
-        updates = [lead_up(value, ELEMENTWISE, self.stored) for value in flow.updates]
+        updates = [fusion_of(value, _IN_LOOPS, self.stored) for value in flow.updates]
         loops = [*self.slots.values(), *updates]
         uses = collections.Counter(operation for loop in loops for operation in loop.operations)
-        shared = {each for each, count in uses.items() if count > 1 and each.primitives & COSTLY}
+        shared = {each for each, count in uses.items() if count > 1 and each.primitives & _COSTLY}
         self.sharing = {v for v, loop in self.slots.items() if shared.intersection(loop.operations)}
-        self.has_forks = _STORES_FORKS and any(map(_has_fork, loops))
+        self.rereads_quotients = _STORES_REREAD_QUOTIENTS and any(map(_rereads_quotient, loops))
 
     def _add_sum(self, operation: Operation) -> None:
         total, parts = operation.outputs[0], list(map(self._summand, operation.inputs))
@@ -78,11 +89,11 @@ class _Loops:
             self.stored.update(loop.sources)
             self._note_reader(total, loop)
 
-    def _summand(self, value: Value) -> LeadUp:
-        return lead_up(value, SUMMABLE, self.stored)
+    def _summand(self, value: Value) -> Fusion:
+        return fusion_of(value, _IN_SUMS, self.stored)
 
-    def _leaf_by_leaf(self, loop: LeadUp) -> list[LeadUp]:
-        """Part the terms that share no array, for XLA fuses only so much into one sum."""
+    def _leaf_by_leaf(self, loop: Fusion) -> list[Fusion]:
+        """Separate the terms that share no array: XLA fuses only so much into one sum."""
         if loop.operations and loop.operations[-1].primitives == {"add"}:
             a, b = map(self._summand, loop.operations[-1].inputs)
             if a.result.aval == b.result.aval and _arrays(a).isdisjoint(_arrays(b)):
@@ -90,17 +101,17 @@ class _Loops:
         return [loop]
 
     def _add_slot(self, slot: Value) -> None:
-        loop = lead_up(slot, ELEMENTWISE, self.stored)
+        loop = fusion_of(slot, _IN_LOOPS, self.stored)
         if not loop.operations:
             return
         self.slots[slot] = loop
-        # A slot that only remembers a value is written last, and others compute that themselves.
+        # A slot that does not read old state is written last. Its readers recompute its value.
         if self._flow.old.intersection(loop.sources):
             self.stored.add(slot)
             self._await_readers(slot)
             self._note_reader(slot, loop)
 
-    def _note_reader(self, reader: Value, loop: LeadUp) -> None:
+    def _note_reader(self, reader: Value, loop: Fusion) -> None:
         for source in self._flow.old.intersection(loop.sources):
             self._readers[source].append(reader)
 
@@ -110,7 +121,7 @@ class _Loops:
             self.awaited[slot] = others
 
 
-def _arrays(loop: LeadUp) -> frozenset[Value]:
+def _arrays(loop: Fusion) -> frozenset[Value]:
     return frozenset(source for source in loop.sources if source.is_large)
 
 
@@ -118,20 +129,20 @@ def _is_quotient(operation: Operation) -> bool:
     return operation.primitives == {"div"} and operation.outputs[0].is_large
 
 
-def _has_fork(loop: LeadUp) -> bool:
+def _rereads_quotient(loop: Fusion) -> bool:
     reads = collections.Counter(value for each in loop.operations for value in {*each.inputs})
     return any(reads[each.outputs[0]] > 1 for each in filter(_is_quotient, loop.operations))
 
 
 def _is_sum(operation: Operation) -> bool:
     is_reduction = operation.eqn.primitive.name in ("reduce_sum", "reduce_max")
-    return (is_reduction or is_norm(operation.eqn)) and operation.inputs[0].is_large
+    return (is_reduction or is_sum_of_squares(operation.eqn)) and operation.inputs[0].is_large
 
 
 def _run(operation: Operation, values: dict[Value, Any]) -> None:
     operation.run(values)
-    if _STORES_FORKS and _is_quotient(operation):
-        values[operation.outputs[0]] = forking(values[operation.outputs[0]])
+    if _STORES_REREAD_QUOTIENTS and _is_quotient(operation):
+        values[operation.outputs[0]] = readable_twice(values[operation.outputs[0]])
 
 
 def _run_in_sum(operation: Operation, values: dict[Value, Any]) -> None:
@@ -143,7 +154,7 @@ def _run_in_sum(operation: Operation, values: dict[Value, Any]) -> None:
         operation.run(values)
 
 
-def _evaluate(loop: LeadUp, sources: list[Any], run: Callable[..., None]) -> Array:
+def _evaluate(loop: Fusion, sources: list[Any], run: Callable[..., None]) -> Array:
     values = dict(zip(loop.sources, sources, strict=True))
     for operation in loop.operations:
         run(operation, values)
@@ -151,7 +162,7 @@ def _evaluate(loop: LeadUp, sources: list[Any], run: Callable[..., None]) -> Arr
 
 
 class _Rerun:
-    """An update run again from its trace, as the given loops."""
+    """Runs an update from its graph, with barriers that make XLA form the planned loops."""
 
     def __init__(self, flow: Dataflow, loops: _Loops) -> None:
         self.flow, self.loops, self.values = flow, loops, dict(flow.given)
@@ -172,8 +183,9 @@ class _Rerun:
         state = [self._slot(value) if value in last else values[value] for value in self.flow.state]
         return self.flow.structure.unflatten([*map(values.get, self.flow.updates), *state])
 
-    def _own_sources(self, loop: LeadUp, barrier: Callable[[Any], Any]) -> Callable[[], list[Any]]:
-        # Barriers keep a copy from merging with the original, and their number from other copies.
+    def _own_sources(self, loop: Fusion, barrier: Callable[[Any], Any]) -> Callable[[], list[Any]]:
+        """A loop's inputs behind barriers, so that XLA cannot merge it with its original."""
+        # Each further copy gets one more barrier, or the copies would merge with each other.
         self.copies[_arrays(loop)] += 1
         number = self.copies[_arrays(loop)]
 
@@ -188,13 +200,13 @@ class _Rerun:
     def _sum(self, operation: Operation) -> Array:
         (total,) = operation.outputs
 
-        def part(loop: LeadUp) -> Array:
+        def part(loop: Fusion) -> Array:
             sources = self._own_sources(loop, jax.lax.optimization_barrier)
 
             def terms() -> Array:
                 return _evaluate(loop, sources(), _run_in_sum)
 
-            if not is_norm(operation.eqn):
+            if not is_sum_of_squares(operation.eqn):
                 return bind(operation.eqn, [terms()])[0]
             axes = tuple(axis for axis, size in enumerate(total.aval.shape[1:]) if size == 1)
             return squares_of([self.values[loop.result]], lambda: [widen(terms())], axes)
@@ -209,20 +221,25 @@ class _Rerun:
         sources = [self.values[source] for source in loop.sources]
         large = [k for k, source in enumerate(loop.sources) if source.is_large]
         if slot in self.loops.sharing:
-            own = self._own_sources(loop, apart)()
+            own = self._own_sources(loop, unmerged)()
             # A barrier gives constants a derivative, which JAX 0.10 refuses for a clamp's bounds.
             sources = [own[k] if k in large else x for k, x in enumerate(sources)]
         if earlier := [self.values[reader] for reader in self.loops.awaited.get(slot, [])]:
-            sources = [after(earlier, x) if k in large[:1] else x for k, x in enumerate(sources)]
+            sources = [
+                computed_after(earlier, x) if k in large[:1] else x for k, x in enumerate(sources)
+            ]
         return _evaluate(loop, sources, _run)
 
 
 def recomputing(function: Callable[[], tuple[Tree, Any]], old: Any) -> tuple[Tree, Any]:
-    """`function()`, which returns updates and the state that will take the place of `old`."""
+    """`function()`, which returns updates and the state that will take the place of `old`.
+
+    The numbers are the same, but a donated step needs fewer temporaries on CPU.
+    """
     if not may_rewrite():
         return function()
     flow = Dataflow(function, old)
     loops = _Loops(flow)
-    if loops.sums or loops.sharing or loops.awaited or loops.has_forks:
+    if loops.sums or loops.sharing or loops.awaited or loops.rereads_quotients:
         return _Rerun(flow, loops).results()
     return flow.as_traced()

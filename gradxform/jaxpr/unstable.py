@@ -4,8 +4,11 @@ Each name is looked up when it is used, so that gradxform can be imported withou
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
+import numpy as np
 
 
 def _extension(name: str) -> Any:
@@ -37,3 +40,14 @@ def current_trace() -> Any:
         return _extension("core").get_opaque_trace_state()
     except (AttributeError, ImportError, TypeError):
         return None
+
+
+def overwritten(write: Callable[..., None], array: Any, *operands: Any) -> Any:
+    """`array` after `write(array, *operands)`, which gets NumPy views of the CPU's own buffers."""
+
+    def callback(_: Any, result: Any, __: Any, *buffers: Any) -> None:
+        write(np.asarray(result), *map(np.asarray, buffers))
+
+    make = importlib.import_module("jax.experimental.buffer_callback").buffer_callback
+    like = jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return make(callback, like, input_output_aliases={0: 0})(array, *operands)

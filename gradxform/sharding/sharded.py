@@ -13,7 +13,7 @@ from gradxform.base.trees import Leaves, all_numeric, gradient_point, leaf_paths
 from gradxform.base.types import GradientTransformation, LookaheadParams, Tree
 from gradxform.core.applying import deliver, is_rounding
 from gradxform.core.pair import stage, transformation
-from gradxform.jaxpr.partitioner import on_shards
+from gradxform.jaxpr import on_shards
 from gradxform.sharding.placing import bare_paths, per_leaf, state_types
 from gradxform.storage.sparse import is_sparse, takes_sparse_rows
 

@@ -7,11 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradxform.base.types import Array
+from gradxform.jaxpr import may_rewrite, overwritten
+
+_LARGE_TABLE = 2**18  # Below this many entries, widening a table costs about as much as a callback.
 
 
-def _placed(table: Array, is_whole: bool = True) -> dict[str, Any]:
+def _index_options(table: Array, is_whole: bool = True) -> dict[str, Any]:
     """Options for indexing. JAX will not guess a sharding if Explicit axes divide the rows."""
     sharding = jax.typeof(table).sharding
     if not any(sharding.spec[:1]):
@@ -22,45 +26,49 @@ def _placed(table: Array, is_whole: bool = True) -> dict[str, Any]:
 
 def get_rows(table: Array, ids: Array) -> Array:
     """The rows of `table` at `ids`."""
-    return table.at[ids].get(mode="clip", **_placed(table, is_whole=False))
+    return table.at[ids].get(mode="clip", **_index_options(table, is_whole=False))
 
 
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` added at `ids`."""
-    return table.at[ids].add(rows, mode="drop", **_placed(table))
+    return table.at[ids].add(rows, mode="drop", **_index_options(table))
 
 
 def _scatter(table: Array, ids: Array, rows: Array) -> Array:
-    return table.at[ids].set(rows, mode="drop", **_placed(table))
+    return table.at[ids].set(rows, mode="drop", **_index_options(table))
+
+
+def _write(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    is_row = ids < len(table)
+    table[ids[is_row]] = rows[is_row]
 
 
 @jax.custom_batching.custom_vmap
-def _loop(table: Array, ids: Array, rows: Array) -> Array:
-    def write(k: Array, table: Array) -> Array:
-        return jax.lax.dynamic_update_index_in_dim(table, rows[k], ids[k], 0)
-
-    return jax.lax.fori_loop(0, jnp.sum(ids < len(table)), write, table)
+def _scatter_with_numpy(table: Array, ids: Array, rows: Array) -> Array:
+    return overwritten(_write, table, ids, rows)
 
 
-@_loop.def_vmap
-def _loop_vmap(size: int, is_batched: list[bool], *args: Array) -> tuple[Array, bool]:
+@_scatter_with_numpy.def_vmap
+def _batched_scatter(size: int, is_batched: list[bool], *args: Array) -> tuple[Array, bool]:
     return jax.vmap(_scatter, [0 if each else None for each in is_batched])(*args), True
 
 
 @jax.custom_jvp
-def _row_by_row(table: Array, ids: Array, rows: Array) -> Array:
-    return jax.lax.platform_dependent(table, ids, rows, cpu=_loop, default=_scatter)
+def _scatter_in_place(table: Array, ids: Array, rows: Array) -> Array:
+    return jax.lax.platform_dependent(table, ids, rows, cpu=_scatter_with_numpy, default=_scatter)
 
 
-@_row_by_row.defjvp
-def _row_by_row_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@_scatter_in_place.defjvp
+def _scatter_in_place_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return jax.jvp(_scatter, primals, tangents)
 
 
 def set_rows(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` at `ids`."""
-    # On CPU, older versions widen a whole bfloat16 table to scatter into it.
+    # Before JAX 0.12, each way that XLA has to write into a bfloat16 array on CPU converts all of
+    # it to float32 and back. A callback that is handed the table's buffer touches only the rows.
     is_widened = table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
-    if is_widened and ids.size and jax.typeof(table).sharding.mesh.empty:
-        return _row_by_row(table, ids, rows)
+    is_worthwhile = is_widened and ids.size and table.size >= _LARGE_TABLE
+    if is_worthwhile and jax.typeof(table).sharding.mesh.empty and may_rewrite():
+        return _scatter_in_place(table, ids, rows)
     return _scatter(table, ids, rows)

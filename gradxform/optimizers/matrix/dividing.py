@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from gradxform.base.numerics import cast
 from gradxform.base.settings import settings
 from gradxform.base.types import Array, Tree
-from gradxform.jaxpr.partitioner import by_first_axis
+from gradxform.jaxpr import by_first_axis
 
 
 def mesh_of(tree: Tree) -> Any:

@@ -1,4 +1,4 @@
-"""Along which axes an operation can run shard by shard.
+"""Along which axes an operation can run shard by shard, for the partitioner.
 
 The answer is written as in `einsum`: a label for each axis of each operand and result. Axes that
 share a label are split alike, `None` must be whole, and a label that no result has is reduced.
@@ -8,20 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from gradxform.jaxpr.primitives import Trait, has_trait
+
 Labels: TypeAlias = list[list[Any]]
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
-
-_ELEMENTWISE = frozenset(
-    {"abs", "add", "add_any", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"}
-    | {"cbrt", "integer_pow", "pow", "rsqrt", "sqrt", "square", "ceil", "floor", "round"}
-    | {"atan2", "cos", "erf", "erf_inv", "exp", "expm1", "log", "log1p", "logistic", "sin", "tanh"}
-    | {"and", "not", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
-    | {"eq", "ge", "gt", "le", "lt", "ne", "clamp", "is_finite", "select_n"}
-    | {"complex", "conj", "imag", "real", "convert_element_type", "copy", "stop_gradient"}
-)
-# These leave an axis alone if it has one length in all their arrays.
-_CUTTING = frozenset({"concatenate", "dynamic_slice", "dynamic_update_slice", "slice", "split"})
-_REDUCING = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 
 
 def labels_of(eqn: Any) -> Labels:
@@ -32,14 +22,16 @@ def labels_of(eqn: Any) -> Labels:
     if not any(shapes):
         return whole
     first, last = range(len(shapes[0])), range(len(shapes[-1]))
-    if name in _ELEMENTWISE or (name == "bitcast_convert_type" and shapes[0] == shapes[1]):
+    if name == "bitcast_convert_type" and shapes[0] != shapes[1]:
+        return whole
+    if has_trait(eqn, Trait.ELEMENTWISE):
         return [[k if n == shapes[-1][k] else None for k, n in enumerate(s)] for s in shapes]
-    if name in _CUTTING:
+    if has_trait(eqn, Trait.SLICES):
         same = {k for k in first if len({s[k] for s in shapes if s}) == 1} - {params.get("axis")}
         kept = [k if k in same else None for k in first]
         return [kept if shape else [] for shape in shapes]
-    if name in _REDUCING or name == "squeeze":
-        gone = params["axes" if name in _REDUCING else "dimensions"]
+    if has_trait(eqn, Trait.REDUCES) or name == "squeeze":
+        gone = params["dimensions" if name == "squeeze" else "axes"]
         return [list(first), [k for k in first if k not in gone]]
     if name == "broadcast_in_dim":
         pairs = zip(params["broadcast_dimensions"], shapes[0], strict=True)
@@ -58,13 +50,13 @@ def labels_of(eqn: Any) -> Labels:
     if name in ("eigh", "qr", "svd"):
         return [[k if k < len(first) - 2 else None for k in range(len(s))] for s in shapes]
     if name == "dot_general":
-        return _product(shapes, *params["dimension_numbers"])
+        return _matrix_product(shapes, *params["dimension_numbers"])
     if name in ("gather", "scatter", "scatter-add"):
         return _indexing(name, params["dimension_numbers"], shapes, whole)
     return whole
 
 
-def _product(shapes: Shapes, summed: Any, batch: Any) -> Labels:
+def _matrix_product(shapes: Shapes, summed: Any, batch: Any) -> Labels:
     def label(side: int, axis: int) -> tuple[str, int]:
         for kind, axes in (("summed", summed[side]), ("batch", batch[side])):
             if axis in axes:

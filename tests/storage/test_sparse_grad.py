@@ -1,5 +1,7 @@
 """`sparse_value_and_grad` gives the gradient that `jax.grad` gives, for unchanged models."""
 
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -9,6 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import gradxform as gx
+from gradxform.jaxpr import without_rewrites
 from gradxform.sparse_grad import sparse_value_and_grad
 from gradxform.storage.sparse import is_sparse
 from tests.support import assert_close
@@ -133,6 +136,46 @@ def test_a_training_step_makes_no_dense_gradient():
         params, jax.eval_shape(tx.init, params), IDS
     )
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 100_000
+
+
+def training_step(tx):
+    def step(table, state, ids):
+        value, grads = sparse_value_and_grad(lambda t: (t[ids].astype("f4") ** 2).sum(), True)(
+            table
+        )
+        updates, state = tx.update(grads, state, table)
+        return gx.apply_updates(table, updates), state, value
+
+    return step
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("tx", [gx.sgd(0.1), gx.compress_state(gx.adamw(), jnp.bfloat16)])
+def test_no_kernel_of_a_step_passes_over_a_bfloat16_table(tx):
+    table = jax.ShapeDtypeStruct((400_000, 32), jnp.bfloat16)
+    step = jax.jit(training_step(tx), donate_argnums=(0, 1))
+    program = step.lower(table, jax.eval_shape(tx.init, table), IDS).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 100_000
+    # A kernel that ends on any other operation writes all of its result, even if in place.
+    last = re.findall(r"ROOT \S+ = \w+\[400000,32\]\S* ([\w-]+)\(", program.as_text())
+    assert set(last) <= {"scatter", "custom-call"}
+
+
+def test_a_large_bfloat16_table_gets_the_numbers_of_a_plain_scatter():
+    table, tx = jnp.asarray(RNG.normal(size=(8192, 32)), jnp.bfloat16), gx.sgd(0.1)
+    before, state = np.array(table), tx.init(table)
+
+    def trained(table):
+        return training_step(tx)(table, state, IDS)[0]
+
+    with without_rewrites():
+        want = jax.jit(trained)(table)
+    assert np.flatnonzero((want != table).any(1)).tolist() == [0, 1, 3, 20, 8191]
+    np.testing.assert_array_equal(jax.jit(trained)(table), want)
+    np.testing.assert_array_equal(table, before)  # It was not donated.
+    np.testing.assert_array_equal(jax.jit(jax.vmap(trained))(table[None])[0], want)
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), P("x"))
+    np.testing.assert_array_equal(jax.jit(trained, in_shardings=rows)(before), want)
 
 
 @pytest.mark.parametrize(

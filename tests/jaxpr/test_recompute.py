@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import gradxform as gx
-from gradxform.jaxpr import dataflow
+from gradxform.jaxpr import without_rewrites
 from tests.support import assert_close, problem
 
 SHAPES = {"large": (256, 128), "small": (3,)}
@@ -48,13 +48,13 @@ def results_and_derivatives(tx, params, grads):
 
 
 @pytest.mark.parametrize("name", REARRANGED)
-def test_results_and_derivatives_are_those_of_the_plain_arithmetic(name, monkeypatch):
+def test_results_and_derivatives_are_those_of_the_plain_arithmetic(name):
     params, grads = problem(4, SHAPES)
     if name == "lookahead":
         params = gx.LookaheadParams.init_synced(params)
     got = results_and_derivatives(REARRANGED[name], params, grads)
-    monkeypatch.setattr(dataflow, "LARGE_LEAF", np.inf)
-    assert_close(got, results_and_derivatives(REARRANGED[name], params, grads), 1e-3)
+    with without_rewrites():
+        assert_close(got, results_and_derivatives(REARRANGED[name], params, grads), 1e-3)
 
 
 @pytest.mark.parametrize("tx", [gx.schedule_free_adamw(), gx.prodigy(), gx.mars(0.1)])

@@ -1,0 +1,40 @@
+"""Functions that return their argument, but change which loops XLA's CPU compiler makes.
+
+Accelerators write several arrays in one loop, which these would split, so there they do nothing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.base.types import Array
+
+
+@jax.jit
+def unmerged(values: Any) -> Any:
+    """`values`, but XLA will not merge arithmetic on them with the same on the originals."""
+    return jax.lax.platform_dependent(
+        values, cpu=jax.lax.optimization_barrier, default=lambda same: same
+    )
+
+
+@jax.jit
+def readable_twice(x: Array) -> Array:
+    """`x` as a product. XLA stores a quotient that two operations read, but not a product."""
+    return x * unmerged(jnp.ones((), x.dtype))
+
+
+@jax.jit
+def computed_after(earlier: list[Array], x: Array) -> Array:
+    """`x`, but not before `earlier` are computed, so that it may overwrite their inputs."""
+
+    def waiting() -> Array:
+        firsts = [each[(0,) * each.ndim].real for each in earlier]
+        # Never true, which only the last stage of the compiler can tell.
+        never = sum((first > 0) & (first < 0) for first in firsts) > 0
+        return jnp.where(never, jnp.zeros_like(x), x)
+
+    if any(not jax.typeof(each).sharding.mesh.empty for each in earlier):
+        return x  # One entry of a sharded array would take communication.
+    return jax.lax.platform_dependent(cpu=waiting, default=lambda: x)
