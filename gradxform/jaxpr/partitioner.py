@@ -99,7 +99,7 @@ def _equation(eqn: Any, inputs: list[Shard]) -> list[Shard]:
     name = eqn.primitive.name
     if name in ("pvary", "optimization_barrier"):
         return inputs
-    if eqn.params.get("name") == _split_first_axis.__name__:
+    if eqn.params.get("name") == "_split_first_axis":
         split = (model_axes(), *Shard.whole(inputs[0].value).split[1:])
         return [Shard(inputs[0].under(split), split)]
     if not any(x.axes or varying_axes(x.value) for x in inputs):
