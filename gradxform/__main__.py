@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--data",
         metavar="FILE.npz",
-        help="x_train, y_train, x_test and y_test (default: scikit-learn's digits)",
+        help="x_train and y_train, and x_test and y_test if any (default: scikit-learn's digits)",
     )
     parser.add_argument(
         "--out",

@@ -108,13 +108,58 @@ GOOD = {"x_train": X, "y_train": Y, "x_test": X[:3], "y_test": Y[:3]}
         {"x_train": X / 255, "x_test": X[:3, ..., None] / 255},
         {"y_train": Y[:, None] + 1.0, "y_test": Y[:3] + 1},
         {"y_train": np.array(list("abcabc")), "y_test": np.array(list("abc")), "notes": X},
+        {"y_train": np.array(list("abcabc"), "S"), "y_test": np.array(["a ", "b", "c"])},
+        {"y_train": np.eye(3)[Y], "y_test": np.eye(3, dtype=bool)},
+        {"y_train": Y[None], "y_test": np.eye(3)},
+        {"x_train": X * [1e-30, 1e60] + [0, 1e66], "x_test": X[:3] * [1e-30, 1e60] + [0, 1e66]},
     ],
 )
 def test_other_ways_to_save_the_same_data(tmp_path, changes):
     np.savez_compressed(tmp_path / "data.npz", **GOOD | changes)
     data = lab.load_npz(tmp_path / "data.npz")
-    np.testing.assert_allclose(data.x_test, X[:3].reshape(3, 4) / 23, rtol=1e-6)
+    # The first feature reaches zero, which it keeps. The others are centred.
+    want = np.transpose([[0, 0.2, 0.4], *[[-1, -0.6, -0.2]] * 3])
+    np.testing.assert_allclose(data.x_test, want, rtol=1e-6)
     np.testing.assert_array_equal(data.y_train, Y)
+    np.testing.assert_array_equal(data.y_test, Y[:3])
+
+
+def loaded(tmp_path, **arrays):
+    np.savez(tmp_path / "data.npz", **arrays)
+    return lab.load_npz(tmp_path / "data.npz")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "X_train Y_train X_TEST y_Test",
+        "trainX trainY testX testY",
+        "train_images train_labels val_images val_labels",
+        "x y x_test y_test",
+    ],
+)
+def test_other_names_for_the_arrays(tmp_path, keys):
+    got = loaded(tmp_path, **dict(zip(keys.split(), GOOD.values(), strict=True)))
+    np.testing.assert_equal(got, loaded(tmp_path, **GOOD))
+
+
+@pytest.mark.parametrize("keys", ["X y", "x_train y_train", "data target"])
+def test_a_fifth_is_held_out_of_a_file_without_a_test_split(tmp_path, keys):
+    y = np.r_[np.arange(20), [20] * 30]  # Sorted, and most classes have one example.
+    data = loaded(tmp_path, **dict(zip(keys.split(), (np.arange(50), y), strict=True)))
+    assert data.y_test.tolist() == [20] * 10
+    assert sorted(data.y_train) == [*range(20), *[20] * 20]
+    assert not set(data.x_test[:, 0]) & set(data.x_train[:, 0])
+
+
+def test_constant_rare_and_outlying_features_keep_a_sensible_size(tmp_path):
+    ramp, rare = np.linspace(-1, 1, 1001), np.eye(1001)[0]
+    x = np.stack([0 * ramp + 1e6, 255 * rare, ramp + 1e9 * rare], 1)
+    y = np.arange(1001) % 2
+    data = loaded(tmp_path, x_train=x, y_train=y, x_test=[[7, 1e9, 0]], y_test=[0])
+    np.testing.assert_allclose(data.x_train[1:], np.c_[0 * x[:, :2], ramp][1:], rtol=0.02)
+    assert data.x_train[0].tolist() == [0, 1, 4]
+    assert data.x_test.tolist() == [[0, 4, 0]]
 
 
 @pytest.mark.parametrize(
@@ -122,9 +167,13 @@ def test_other_ways_to_save_the_same_data(tmp_path, changes):
     [
         (None, "No such file"),
         (b"x,y\n1,2\n", "not a sound .npz"),
-        ({"x_train": X}, "lacks y_train, x_test, y_test"),
+        ({"x_train": X}, "lacks y_train"),
+        ({"x": X, "y": Y, "x_test": X}, "lacks y_test"),
+        ({"arr_0": X, "arr_1": Y}, "lacks x_train and y_train"),
+        ({"x": X, "y": np.arange(6)}, "none can be held out"),
+        (GOOD | {"X_train": X}, "x_train and X_train"),
         (GOOD | {"y_train": Y[:5]}, "one label for each of 6"),
-        (GOOD | {"y_train": np.eye(3)[Y]}, r"has shape \(6, 3\)"),
+        (GOOD | {"y_train": np.tri(3)[Y]}, "row 1 of y_train is not one-hot"),
         (GOOD | {"y_train": Y / 3}, "whole class numbers"),
         (GOOD | {"y_test": Y[:3] + 1}, r"labels that y_train lacks: \[3\]"),
         (GOOD | {"x_test": X[:3, 0]}, "4 features in x_train, but 2"),
