@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from gradxform.base.numerics import cast, is_inexact, widen
 from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core import reductions
+from gradxform.storage.sparse import densified
 
 
 def _at_least(x: Array, floor: Scalar) -> Array:
@@ -27,7 +28,7 @@ def safe_norm(
 
     The result is float32 or wider, and does not overflow on the way.
     """
-    x = widen(x)
+    x = widen(densified(x))
     if ord is None:
         return _at_least(reductions.norm(x, axis, keepdims), min_norm)
     peak = jax.lax.stop_gradient(jnp.abs(x).max(axis, keepdims=True, initial=0))
@@ -39,7 +40,7 @@ def safe_norm(
 
 def safe_root_mean_squares(x: ArrayLike, min_rms: Scalar) -> Array:
     """`max(sqrt(mean |x|²), min_rms)` in float32 or wider, with a zero gradient at zero."""
-    return _at_least(reductions.rms(widen(x)), min_rms)
+    return _at_least(reductions.rms(widen(densified(x))), min_rms)
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """Euclidean projections: the point of a set that is nearest to a tree, taken as one vector.
 
-Arithmetic is float32 or wider, and real or complex leaves keep their dtype.
+Arithmetic is float32 or wider, and real or complex leaves keep their dtype. A `SparseRows` counts
+as its whole table. It stays sparse in the L1 and L2 balls and in `projection_non_negative`.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from gradxform.base.numerics import cast, dtype_of, is_inexact, real_dtype, work
 from gradxform.base.trees import is_leaf
 from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core.reductions import global_sum, scaled_global_norm
+from gradxform.storage.sparse import densified, on_listed_rows
 
 __all__ = [
     "projection_box",
@@ -33,6 +35,7 @@ __all__ = [
 
 
 def _wide(tree: Tree) -> Tree:
+    tree = densified(tree)
     dtype = working_dtype(*jax.tree.leaves(tree))
     return jax.tree.map(
         lambda x: cast(x, dtype if jnp.iscomplexobj(x) else real_dtype(dtype)), tree
@@ -71,13 +74,14 @@ def projection_box(tree: Tree, lower: Tree, upper: Tree) -> Tree:
         )
         return clipped
 
-    bounds = (jax.tree.broadcast(bound, tree, is_leaf) for bound in (lower, upper))
+    tree = densified(tree)
+    bounds = (jax.tree.broadcast(bound, tree, is_leaf) for bound in densified((lower, upper)))
     return jax.tree.map(clip, tree, *bounds)
 
 
 def projection_non_negative(tree: Tree) -> Tree:
     """Onto `y >= 0`."""
-    return jax.tree.map(jax.nn.relu, tree)
+    return on_listed_rows(lambda x: jax.tree.map(jax.nn.relu, x), tree)
 
 
 def projection_hypercube(tree: Tree, scale: Tree = 1) -> Tree:
@@ -87,7 +91,7 @@ def projection_hypercube(tree: Tree, scale: Tree = 1) -> Tree:
 
 def projection_linf_ball(tree: Tree, scale: Tree = 1) -> Tree:
     """Onto `-scale <= y <= scale`."""
-    return projection_box(tree, jax.tree.map(lambda bound: -bound, scale), scale)
+    return projection_box(tree, jax.tree.map(lambda bound: -bound, densified(scale)), scale)
 
 
 def simplex_threshold(x: Tree, scale: Scalar, total: Callable[[Tree], Array]) -> Array:
@@ -144,11 +148,15 @@ def projection_l1_sphere(tree: Tree, scale: Scalar = 1) -> Tree:
 
 def projection_l1_ball(tree: Tree, scale: Scalar = 1) -> Tree:
     """Onto `Σ |y| <= scale`."""
-    x = _wide(tree)
-    radius = _radius(scale, x)
-    is_inside = trees.norm(x, 1) <= radius
-    moved = _onto_l1_sphere(x, jnp.where(is_inside, 1, radius))
-    return _restored(trees.where(is_inside, x, moved), tree)
+
+    def project(tree: Tree) -> Tree:
+        x = _wide(tree)
+        radius = _radius(scale, x)
+        is_inside = trees.norm(x, 1) <= radius
+        moved = _onto_l1_sphere(x, jnp.where(is_inside, 1, radius))
+        return _restored(trees.where(is_inside, x, moved), tree)
+
+    return on_listed_rows(project, tree)
 
 
 def _times(factor: Array, x: Tree) -> Tree:
@@ -175,11 +183,15 @@ def projection_l2_sphere(tree: Tree, scale: Scalar = 1) -> Tree:
 
 def projection_l2_ball(tree: Tree, scale: Scalar = 1) -> Tree:
     """Onto `|y| <= scale`."""
-    x = _wide(tree)
-    radius, (unit, length) = _radius(scale, x), direction(x)
-    is_inside = length <= radius
-    moved = _times(jnp.where(is_inside, 1, radius), unit)
-    return _restored(trees.where(is_inside, x, moved), tree)
+
+    def project(tree: Tree) -> Tree:
+        x = _wide(tree)
+        radius, (unit, length) = _radius(scale, x), direction(x)
+        is_inside = length <= radius
+        moved = _times(jnp.where(is_inside, 1, radius), unit)
+        return _restored(trees.where(is_inside, x, moved), tree)
+
+    return on_listed_rows(project, tree)
 
 
 def projection_vector(x: Tree, a: Tree) -> Tree:

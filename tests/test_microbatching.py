@@ -15,6 +15,7 @@ from gradxform.microbatching import (
     micro_vmap,
     microbatch,
 )
+from gradxform.optax_compat import microbatching as compat
 
 X = np.random.default_rng(0).normal(size=(12, 3)).astype("f4")
 W = np.array([1, -2, 0.5], "f4")
@@ -66,6 +67,35 @@ def test_equals_the_whole_batch():
 
     want, *others = gradients()
     assert_close(others, [want] * len(others))
+
+
+def weighted(w, x, *, weight, power=1):
+    return jnp.sum(weight * loss(w, x) ** power)
+
+
+def test_calls_that_optax_accepts():
+    def run(lib):
+        kinds = lib.AccumulationType.CONCAT, lib.AccumulationType.SUM
+        return [
+            lib.micro_grad(loss, microbatch_size=4)(W, x=X)[0],
+            lib.micro_grad(loss, microbatch_size=4)(x=X, w=W)[0],
+            lib.micro_grad(weighted, microbatch_size=4)(W, X, weight=X[:, 0])[0],
+            lib.micro_vmap(jax.grad(loss), (None, 1), microbatch_size=4)(w=W, x=X.T),
+            lib.micro_vmap(lambda x: x.sum(), 1, microbatch_size=4)(x=X.T),
+            lib.microbatch(jax.grad(loss), 1, 4)(x=X, w=W),
+            lib.microbatch(loss, -1, 4)(W, X),
+            lib.microbatch(lambda x: (x, x.sum(0)), 0, 4, kinds)(X[:0]),
+        ]
+
+    assert_close(*(jax.jit(run, static_argnums=0)(lib) for lib in (compat, theirs)))
+    with pytest.raises(NotImplementedError):
+        compat.micro_vmap(loss, out_axes=1)
+
+
+@pytest.mark.parametrize("lib", [ours, compat])
+def test_other_keywords_go_to_the_loss_whole(lib):
+    got, _ = jax.jit(lambda: lib.micro_grad(weighted)(W, x=X, weight=W, power=1))()
+    assert_close(got, W.sum() * jax.grad(loss)(W, X))
 
 
 def test_sums_neither_stall_nor_overflow():

@@ -13,6 +13,7 @@ from gradxform.base.numerics import dtype_of, is_inexact, widen
 from gradxform.base.trees import is_trained, leaf_paths, shape_of
 from gradxform.base.types import Array, Scalar, Tree
 from gradxform.core.reductions import ScaledNorm, norm, scaled_norm, summed
+from gradxform.storage.sparse import SparseRows, is_sparse
 from gradxform.transforms.clipping import shrink, shrinkage
 
 
@@ -27,8 +28,8 @@ def _check(grads: Tree, name: str, limit: Scalar) -> None:
         )
 
 
-def _trained(grads: Tree) -> list[Array]:
-    return [g for g in jax.tree.leaves(grads) if is_trained(g, None)]
+def _trained(grads: Tree) -> list[Any]:
+    return [g for g in jax.tree.leaves(grads, is_sparse) if is_trained(g, None)]
 
 
 def _example_norms(leaves: list[Array]) -> ScaledNorm:
@@ -39,19 +40,29 @@ def _example_norms(leaves: list[Array]) -> ScaledNorm:
     return ScaledNorm(norm(values * (common / scales), 0), common)
 
 
+def _summed_rows(rows: SparseRows) -> Array:
+    return rows.summed().values
+
+
 @compiled
 def _clipped_sum(grads: Tree, limit: Scalar) -> tuple[Tree, Array]:
-    leaves = _trained(grads)
+    leaves = [jax.vmap(_summed_rows)(g) if is_sparse(g) else g for g in _trained(grads)]
     norms = _example_norms(leaves) if leaves else ScaledNorm(jnp.zeros(0), jnp.ones(0))
     factors = shrinkage(norms, limit)
 
-    def total(g: Array) -> Any:
+    def shrunk(g: Array) -> Array:
+        return shrink(widen(g), scalars=jnp.expand_dims(factors, range(1, g.ndim)))
+
+    def total(g: Any) -> Any:
+        if is_sparse(g):  # Listing every example's rows sums them.
+            return SparseRows(g.ids, shrunk(g.values).astype(g.dtype), g.shape)
         if not is_trained(g, None):
             return np.zeros(g.shape[1:], g.dtype)
-        result = summed(shrink(widen(g), scalars=jnp.expand_dims(factors, range(1, g.ndim))), 0)
+        result = summed(shrunk(g), 0)
         return result.astype(dtype_of(g)) if is_inexact(g) else result
 
-    return jax.tree.map(total, grads), summed(norms.unscaled() > limit).astype(jnp.int32)
+    count = summed(norms.unscaled() > limit).astype(jnp.int32)
+    return jax.tree.map(total, grads, is_leaf=is_sparse), count
 
 
 def per_example_global_norm_clip(grads: Tree, l2_norm_clip: Scalar) -> tuple[Tree, Array]:
@@ -60,7 +71,8 @@ def per_example_global_norm_clip(grads: Tree, l2_norm_clip: Scalar) -> tuple[Tre
     Abadi et al., "Deep learning with differential privacy", 2016.
 
     Args:
-        grads: Gradients whose first axis runs over the examples.
+        grads: Gradients whose first axis runs over the examples. In a `SparseRows`, that is the
+            first axis of `ids`, as `jax.vmap` leaves it.
         l2_norm_clip: The largest norm of one example, over all leaves.
 
     Returns:
@@ -90,10 +102,10 @@ def per_example_layer_norm_clip(
         _check(grads, "global_l2_norm_clip", global_l2_norm_clip)
 
     def share(g: Array) -> int:
-        return 1 if uniform else math.prod(g.shape[1:])
+        return 1 if uniform else math.prod(g.shape if is_sparse(g) else g.shape[1:])
 
     whole = max(sum(map(share, _trained(grads))), 1)
-    leaves, structure = jax.tree.flatten(grads)
+    leaves, structure = jax.tree.flatten(grads, is_sparse)
     results = [_clipped_sum(g, global_l2_norm_clip * (share(g) / whole) ** 0.5) for g in leaves]
     sums, counts = ([result[k] for result in results] for k in range(2))
     return jax.tree.unflatten(structure, sums), jax.tree.unflatten(structure, counts)

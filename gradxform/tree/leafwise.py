@@ -1,5 +1,9 @@
-"""Operations that treat each leaf on its own."""
+"""Operations that treat each leaf on its own.
 
+A `SparseRows` counts as its whole table. The result is sparse where the other rows stay zero.
+"""
+
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -7,80 +11,118 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import dtype_of, filled_like
 from gradxform.base.trees import is_leaf
 from gradxform.base.types import Array, Tree
+from gradxform.storage.sparse import SparseRows, densified, is_sparse, on_listed_rows
+
+_map = functools.partial(jax.tree.map, is_leaf=is_sparse)
+
+
+def _plus(x: Any, y: Any) -> Any:
+    if is_sparse(x) != is_sparse(y):  # `table + rows` neither broadcasts nor promotes.
+        x, y = densified((x, y))
+    return x + y
+
+
+def _map_values(linear: Callable[[Array], Array], tree: Tree) -> Tree:
+    return _map(
+        lambda x: dataclasses.replace(x, values=linear(x.values)) if is_sparse(x) else linear(x),
+        tree,
+    )
+
+
+def _array(leaf: Any) -> Any:
+    return leaf if is_sparse(leaf) else jnp.asarray(leaf)
 
 
 def add(tree_x: Tree, tree_y: Tree, *other_trees: Tree) -> Tree:
     """The sum of two or more trees."""
-    return jax.tree.map(
-        lambda *leaves: functools.reduce(operator.add, leaves), tree_x, tree_y, *other_trees
-    )
+    return _map(lambda *leaves: functools.reduce(_plus, leaves), tree_x, tree_y, *other_trees)
 
 
 def sub(tree_x: Tree, tree_y: Tree) -> Tree:
     """`x - y`."""
-    return jax.tree.map(operator.sub, tree_x, tree_y)
+
+    def minus(x: Any, y: Any) -> Any:
+        return x - y if is_sparse(x) == is_sparse(y) else densified(x) - densified(y)
+
+    return _map(minus, tree_x, tree_y)
 
 
 def mul(tree_x: Tree, tree_y: Tree) -> Tree:
     """`x * y`."""
-    return jax.tree.map(operator.mul, tree_x, tree_y)
+    return _map(operator.mul, tree_x, tree_y)
 
 
 def div(tree_x: Tree, tree_y: Tree) -> Tree:
     """`x / y`."""
-    return jax.tree.map(operator.truediv, tree_x, tree_y)
+    return _map(operator.truediv, tree_x, densified(tree_y))
 
 
 def scale(scalar: Any, tree: Tree) -> Tree:
     """`scalar * x`."""
-    return jax.tree.map(lambda x: scalar * x, tree)
+    return _map(lambda x: scalar * x, tree)
 
 
 def add_scale(tree_x: Tree, scalar: Any, tree_y: Tree) -> Tree:
     """`x + scalar * y`, and `None` where `x` is."""
     return jax.tree.map(
-        lambda x, y: None if x is None else x + scalar * y, tree_x, tree_y, is_leaf=is_leaf
+        lambda x, y: None if x is None else _plus(x, scalar * y), tree_x, tree_y, is_leaf=is_leaf
     )
 
 
 def conj(tree: Tree) -> Tree:
     """The complex conjugate."""
-    return jax.tree.map(jnp.conj, tree)
+    return _map_values(jnp.conj, tree)
 
 
 def real(tree: Tree) -> Tree:
     """The real part."""
-    return jax.tree.map(jnp.real, tree)
+    return _map_values(jnp.real, tree)
 
 
 def clip(tree: Tree, min_value: Any = None, max_value: Any = None) -> Tree:
     """Every entry limited to `[min_value, max_value]`; `None` sets no limit."""
-    return jax.tree.map(lambda x: jnp.clip(x, min_value, max_value), tree)
+    clipped = functools.partial(jax.tree.map, lambda x: jnp.clip(x, min_value, max_value))
+    bounds = jax.tree.leaves((min_value, max_value))
+    are_known = all(not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0 for x in bounds)
+    if are_known and (min_value or 0) <= 0 <= (max_value or 0):
+        return on_listed_rows(clipped, tree)
+    return clipped(densified(tree))
 
 
 def where(condition: Any, tree_x: Tree, tree_y: Tree) -> Tree:
     """`x` where `condition` holds, else `y`."""
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), tree_x, tree_y)
+
+    def pick(x: Any, y: Any) -> Any:
+        if not (is_sparse(x) and is_sparse(y) and x.shape == y.shape and jnp.ndim(condition) == 0):
+            return jnp.where(condition, densified(x), densified(y))
+        if x.values.shape == y.values.shape:
+            ids, values = jnp.where(condition, x.ids, y.ids), pick(x.values, y.values)
+            return SparseRows(ids, values, x.shape)
+        first = SparseRows(jnp.where(condition, x.ids, -1), x.values, x.shape)
+        return first + SparseRows(jnp.where(condition, -1, y.ids), y.values, y.shape)
+
+    return _map(pick, tree_x, tree_y)
 
 
 def batch_shape(tree: Tree, shape: tuple[int, ...] = ()) -> Tree:
     """Each leaf repeated along new leading axes of the given shape."""
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *jnp.shape(x))), tree)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *jnp.shape(x))), densified(tree))
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
     """Every leaf in `dtype`; the tree as it is if that is `None`."""
-    return tree if dtype is None else jax.tree.map(lambda x: jnp.asarray(x).astype(dtype), tree)
+    return tree if dtype is None else _map(lambda x: _array(x).astype(dtype), tree)
 
 
 def cast_like(tree: Tree, other_tree: Tree) -> Tree:
     """Each leaf in the dtype of its counterpart."""
-    return jax.tree.map(lambda x, y: jnp.asarray(x).astype(dtype_of(y)), tree, other_tree)
+    return _map(lambda x, y: _array(x).astype(dtype_of(y)), tree, other_tree)
 
 
 def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:
@@ -91,7 +133,7 @@ def dtype(tree: Tree, mixed_dtype_handler: str | None = None) -> Any:
     """
     if mixed_dtype_handler not in (None, "promote", "highest", "lowest"):
         raise Refusal("`mixed_dtype_handler` must be None, 'promote', 'highest' or 'lowest'.")
-    found = {dtype_of(leaf) for leaf in jax.tree.leaves(tree)} or {jnp.result_type(float)}
+    found = set(map(dtype_of, jax.tree.leaves(tree, is_sparse))) or {jnp.result_type(float)}
     if len(found) == 1:
         return found.pop()
     with jax.numpy_dtype_promotion("standard"):
@@ -116,12 +158,18 @@ def _filled(leaf: Any, value: Any, dtype: Any) -> Array:
 
 def full_like(tree: Tree, fill_value: Any, dtype: Any = None) -> Tree:
     """A tree full of `fill_value`, sharded like `tree` even under `jit`."""
-    return jax.tree.map(lambda leaf: _filled(leaf, fill_value, dtype), tree)
+    return jax.tree.map(lambda leaf: _filled(leaf, fill_value, dtype), densified(tree))
 
 
 def zeros_like(tree: Tree, dtype: Any = None) -> Tree:
-    """A tree of zeros, sharded like `tree` even under `jit`."""
-    return full_like(tree, 0, dtype)
+    """A tree of zeros, sharded like `tree` even under `jit`. Sparse rows become all padding."""
+
+    def zeros(leaf: Any) -> Any:
+        if is_sparse(leaf):
+            return cast(jax.tree.map(jnp.zeros_like, leaf), dtype)
+        return _filled(leaf, 0, dtype)
+
+    return _map(zeros, tree)
 
 
 def ones_like(tree: Tree, dtype: Any = None) -> Tree:
@@ -131,7 +179,7 @@ def ones_like(tree: Tree, dtype: Any = None) -> Tree:
 
 def split_key_like(rng_key: Array, target_tree: Tree) -> Tree:
     """A key for each leaf."""
-    leaves, structure = jax.tree.flatten(target_tree)
+    leaves, structure = jax.tree.flatten(target_tree, is_sparse)
     return jax.tree.unflatten(structure, list(jax.random.split(rng_key, len(leaves))))
 
 
@@ -147,7 +195,7 @@ def random_like(
         sample = sampler(key, jnp.shape(leaf), dtype_of(leaf) if dtype is None else dtype)
         return _filled(leaf, 0, dtype_of(sample)) + sample
 
-    return jax.tree.map(draw, target_tree, split_key_like(rng_key, target_tree))
+    return jax.tree.map(draw, densified(target_tree), split_key_like(rng_key, target_tree))
 
 
 def unwrap_random_key_data(input_tree: Tree) -> Tree:
@@ -157,4 +205,4 @@ def unwrap_random_key_data(input_tree: Tree) -> Tree:
         is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         return jax.random.key_data(leaf) if is_key else leaf
 
-    return jax.tree.map(unwrap, input_tree)
+    return _map(unwrap, input_tree)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import jax
 
 from gradxform.base.types import Tree
+from gradxform.storage.sparse import is_sparse
 
 Path: TypeAlias = tuple[Any, ...]
 Filter: TypeAlias = Callable[[Path, Any], bool] | None
@@ -34,7 +35,7 @@ def is_named_tuple(node: Any) -> bool:
 
 def children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """The key and value of each child, and the structure to rebuild from; `None` for a leaf."""
-    pairs, structure = jax.tree.flatten_with_path(node, lambda other: other is not node)
+    pairs, structure = jax.tree.flatten_with_path(node, lambda x: x is not node or is_sparse(x))
     if pairs and not pairs[0][0]:
         return [], None
 

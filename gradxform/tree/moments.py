@@ -2,6 +2,7 @@
 
 Arithmetic is float32 or wider. A result has the dtype that its gradient and moment promote to. If
 that is a half-precision one it is rounded stochastically, but a float32 moment is more accurate.
+A `SparseRows` counts as its whole table, so every row of its moment decays.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
 from gradxform.base.rounding import data_noise, round_to
 from gradxform.base.trees import is_leaf, require_shape, shape_of
 from gradxform.base.types import Array, Scalar, Tree
+from gradxform.storage.sparse import densified
 
 
 def _capped(x: Array, limit: float) -> Array:
@@ -46,7 +48,7 @@ def _update(
             new = rule(g, widen(moment))
         return narrowed(new, moment, dtype)
 
-    return jax.tree.map(one, updates, moments, is_leaf=is_leaf)
+    return jax.tree.map(one, densified(updates), densified(moments), is_leaf=is_leaf)
 
 
 def _in_range(g: Array, order: Any) -> Array:

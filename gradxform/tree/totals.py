@@ -1,6 +1,7 @@
 """One number for a whole tree. Half precision is accumulated, and returned, in float32."""
 
 import builtins
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import cast, dtype_of, is_inexact, square, working_dtype
-from gradxform.base.trees import Leaves
+from gradxform.base.trees import Leaves, shape_of
 from gradxform.base.types import Array, Tree
 from gradxform.core.reductions import global_norm, global_sum, largest
+from gradxform.storage.sparse import densified, is_sparse, stored_values
 from gradxform.tree.leafwise import unwrap_random_key_data
 
 
@@ -22,7 +24,7 @@ def _has_value(leaf: Any) -> bool:
 
 
 def _numbers(tree: Tree) -> list[Array]:
-    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if _has_value(leaf)]
+    return [jnp.asarray(leaf) for leaf in stored_values(tree) if _has_value(leaf)]
 
 
 def _floats(tree: Tree) -> list[Array]:
@@ -33,7 +35,7 @@ def _floats(tree: Tree) -> list[Array]:
 
 def size(tree: Tree) -> int:
     """The number of entries."""
-    return builtins.sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree))
+    return builtins.sum(math.prod(shape_of(leaf)) for leaf in jax.tree.leaves(tree, is_sparse))
 
 
 def sum(tree: Tree, associative_reduction: bool = False) -> Array:
@@ -50,13 +52,21 @@ def sum(tree: Tree, associative_reduction: bool = False) -> Array:
 
 def max(tree: Tree) -> Array:
     """The largest entry; minus infinity if there is none."""
-    peaks = [largest(leaf) for leaf in _floats(tree)]
+    peaks = [largest(leaf) for leaf in _floats(densified(tree))]
     return jnp.stack(peaks).max() if peaks else jnp.float32(-jnp.inf)
 
 
 def min(tree: Tree) -> Array:
     """The smallest entry; infinity if there is none."""
-    return -max([-leaf for leaf in _floats(tree)])
+    return -max([-leaf for leaf in _floats(densified(tree))])
+
+
+def _in_common(x: Any, y: Any) -> tuple[Any, Any]:
+    """Two leaves without the rows that a sparse one of them does not list."""
+    if is_sparse(x):
+        rows = x.summed()
+        return rows.values, rows.holding(rows.take(densified(y))).values
+    return _in_common(y, x)[::-1] if is_sparse(y) else (x, y)
 
 
 def vdot(tree_x: Tree, tree_y: Tree) -> Array:
@@ -66,10 +76,10 @@ def vdot(tree_x: Tree, tree_y: Tree) -> Array:
         zip(leaves.values, leaves.align(tree_y, "`tree_y`"), strict=True)
     ):
         if _has_value(x) and _has_value(y):
-            if jnp.shape(x) != jnp.shape(y):
-                reason = f"the shape is {jnp.shape(x)}, but `tree_y` has {jnp.shape(y)}."
+            if shape_of(x) != shape_of(y):
+                reason = f"the shape is {shape_of(x)}, but `tree_y` has {shape_of(y)}."
                 raise Refusal(reason).at(leaves.label(index))
-            x, y = _floats((x, y))
+            x, y = _floats(_in_common(x, y))
             products.append(x.conj() * y)
     return sum(products)
 
@@ -103,4 +113,4 @@ def allclose(
             return jnp.allclose(x, y, rtol, atol, equal_nan)
         return jnp.array_equal(*unwrap_random_key_data((x, y)))
 
-    return jnp.array(jax.tree.leaves(jax.tree.map(agrees, a, b)), bool).all()
+    return jnp.array(jax.tree.leaves(jax.tree.map(agrees, *densified((a, b)))), bool).all()
