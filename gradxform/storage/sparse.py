@@ -152,6 +152,10 @@ class SparseRows:
         """The whole table."""
         return jnp.zeros(self.shape, self.dtype) + self
 
+    def __float__(self) -> float:
+        # `jnp.asarray(rows)` ends up here.
+        raise TypeError("this needs an array, but was given SparseRows. Pass `rows.to_dense()`.")
+
     def __add__(self, other: Any) -> Any:
         """The sum with other rows, which is sparse, or with a table, as Flax adds updates."""
         if getattr(other, "shape", None) != self.shape:

@@ -135,6 +135,11 @@ def test_arithmetic_on_the_ids_is_refused(name, staged):
         staged(MISTAKES[name])(X)
 
 
+def test_a_function_of_one_array_asks_for_the_table():
+    with pytest.raises(TypeError, match="to_dense"):
+        gx.orthogonalize(X)
+
+
 def test_rows_travel_unharmed():
     stacked = jax.tree.map(lambda *parts: jnp.stack(parts), X, Y)
     axes = gx.SparseRows(0, 0, SHAPE)
@@ -171,7 +176,7 @@ def test_devices_can_gather_their_rows():
 
 
 def test_nnx_steps_with_rows():
-    nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Embed(*SHAPE, rngs=nnx.Rngs(0))
     optimizer, before = nnx.Optimizer(model, gx.sgd(1.0), wrt=nnx.Param), model.embedding[...]
     grads = jax.tree.map(lambda _: X, nnx.state(model))
@@ -218,3 +223,13 @@ def test_each_examples_rows_are_clipped_as_its_table_is():
         ]
 
     assert_same_as_dense(clipped)
+
+
+@pytest.mark.parametrize("per_shard", [False, True])
+def test_microbatches_of_rows_on_a_mesh(per_shard):
+    rows_of = gx.microbatch(lambda ids, values: gx.SparseRows(ids, values, SHAPE), (0, 1), 2)
+    run = jax.shard_map(rows_of, out_specs=jax.P("i")) if per_shard else rows_of
+    rows = sparse(0, 1, 2, 2, -1, 4, 5, 0)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))):
+        got = jax.jit(run)(*jax.device_put((np.asarray(rows.ids), rows.values), jax.P("i")))
+        assert_close(table_of(got), table_of(rows))
