@@ -30,16 +30,22 @@ __all__ = [
 @functools.wraps(microbatching.micro_grad, assigned=())
 def micro_grad(
     fun: Callable[..., Any],
-    *options: Any,
+    has_aux: bool = False,
+    argnums: int | Sequence[int] = 0,
+    *,
     batch_argnums: int | Sequence[int] = 1,
     keep_batch_dim: bool = True,
-    **named_options: Any,
+    **options: Any,
 ) -> Callable[..., Any]:
     """`gradxform`'s, except that a keyword-only argument with the batch's length is a batch too."""
     differentiate = functools.partial(
-        microbatching.micro_grad, keep_batch_dim=keep_batch_dim, **named_options
+        microbatching.micro_grad,
+        has_aux=has_aux,
+        argnums=argnums,
+        keep_batch_dim=keep_batch_dim,
+        **options,
     )
-    plain = differentiate(fun, *options, batch_argnums=batch_argnums)
+    plain = differentiate(fun, batch_argnums=batch_argnums)
 
     def lengths(tree: Any) -> set[tuple[int, ...]]:
         return {shape_of(leaf)[:1] for leaf in jax.tree.leaves(tree)}
@@ -58,6 +64,6 @@ def micro_grad(
             return fun(*given[:-1], **kwargs | own)
 
         batches = [*positions, len(args)]
-        return differentiate(with_keywords, *options, batch_argnums=batches)(*args, mapped)
+        return differentiate(with_keywords, batch_argnums=batches)(*args, mapped)
 
     return gradients
