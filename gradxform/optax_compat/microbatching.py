@@ -38,7 +38,7 @@ def micro_grad(
     **options: Any,
 ) -> Callable[..., Any]:
     """`gradxform`'s, except that a keyword-only argument with the batch's length is a batch too."""
-    differentiate = functools.partial(
+    differentiate: Callable[..., Any] = functools.partial(
         microbatching.micro_grad,
         has_aux=has_aux,
         argnums=argnums,
