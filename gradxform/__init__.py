@@ -1,21 +1,27 @@
 """Composable gradient transformations for JAX."""
 
-from gradxform import losses, microbatching, projections, schedules, tree
+import sys
+
+from gradxform import extend, losses, microbatching, pickling, projections, schedules, states, tree
 from gradxform.base.checks import Count, Decay, Finite, Fraction, NonNegative, Positive, Rate
 from gradxform.base.numerics import (
     average_weight,
+    debiased,
     denominator,
     moving_average,
     safe_increment,
     square,
 )
-from gradxform.base.types import EmptyState, GradientTransformation, LookaheadParams, Schedule
+from gradxform.base.types import EmptyState, GradientTransformation, Schedule
+from gradxform.convert import convert_state
 from gradxform.core.applying import apply_updates
 from gradxform.core.chain import chain, identity, init_empty_state, named_chain
+from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import global_norm, norm, rms
-from gradxform.core.rule import lift
 from gradxform.core.schedule import schedule
+from gradxform.core.totals import AllLeaves
+from gradxform.core.traits import Member, Stage
 from gradxform.derivatives import safe_norm, safe_root_mean_squares, scale_gradient
 from gradxform.inspection.describe import describe
 from gradxform.inspection.readings import current_learning_rate, stage_norms
@@ -46,7 +52,7 @@ from gradxform.optimizers.adaptive.yogi import scale_by_yogi, yogi
 from gradxform.optimizers.curvature.backtracking import scale_by_backtracking_linesearch
 from gradxform.optimizers.curvature.lbfgs import lbfgs, scale_by_lbfgs
 from gradxform.optimizers.curvature.linesearch import value_and_grad_from_state
-from gradxform.optimizers.curvature.sam import normalize, sam
+from gradxform.optimizers.curvature.sam import sam
 from gradxform.optimizers.curvature.sophia import (
     hutchinson_estimator_diag_hessian,
     scale_by_sophia,
@@ -124,14 +130,10 @@ from gradxform.transforms.clipping import (
     adaptive_grad_clip,
     clip,
     clip_by_global_norm,
+    normalize,
     normalize_by_update_norm,
 )
-from gradxform.transforms.constraining import (
-    centralize,
-    keep_params_nonnegative,
-    set_to_zero,
-    zero_nans,
-)
+from gradxform.transforms.constraining import centralize, keep_params_nonnegative, zero_nans
 from gradxform.transforms.functions import (
     stateless,
     stateless_with_tree_map,
@@ -151,21 +153,22 @@ from gradxform.transforms.per_example import (
 from gradxform.transforms.periodic import apply_every
 from gradxform.transforms.plateau import reduce_on_plateau
 from gradxform.transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
-from gradxform.transforms.weight_decay import add_decayed_weights
+from gradxform.transforms.weight_decay import add_cautious_weight_decay, add_decayed_weights
 from gradxform.wrappers.accumulation import MultiSteps, skip_large_updates, skip_not_finite
-from gradxform.wrappers.cautious import add_cautious_weight_decay, cautious
+from gradxform.wrappers.cautious import cautious
 from gradxform.wrappers.compensation import compensate_rounding
 from gradxform.wrappers.complex_parts import split_real_and_imaginary
 from gradxform.wrappers.conditional import conditionally_mask, conditionally_transform
 from gradxform.wrappers.finite import apply_if_finite
-from gradxform.wrappers.freezing import freeze, selective_transform
+from gradxform.wrappers.freezing import freeze, selective_transform, set_to_zero
 from gradxform.wrappers.inject import inject_hyperparams
-from gradxform.wrappers.layout import compress_state, convert_state, flatten
-from gradxform.wrappers.lookahead import lookahead
+from gradxform.wrappers.layout import compress_state, flatten
+from gradxform.wrappers.lookahead import LookaheadParams, lookahead
 from gradxform.wrappers.loss_scaling import scale_loss, with_loss_scaling
 from gradxform.wrappers.masks import masked, partition
 
 __all__ = [
+    "AllLeaves",
     "Count",
     "Decay",
     "EmptyState",
@@ -175,6 +178,7 @@ __all__ = [
     "GradientTransformation",
     "LookaheadParams",
     "MatrixAxes",
+    "Member",
     "MultiSteps",
     "NonNegative",
     "Positive",
@@ -182,6 +186,7 @@ __all__ = [
     "Schedule",
     "Slot",
     "SparseRows",
+    "Stage",
     "accumulate_squares",
     "acprop",
     "adabelief",
@@ -222,6 +227,7 @@ __all__ = [
     "cosine_onecycle_schedule",
     "current_learning_rate",
     "dadapt_adamw",
+    "debiased",
     "denominator",
     "describe",
     "differentially_private_aggregate",
@@ -230,6 +236,7 @@ __all__ = [
     "dpsgd",
     "ema",
     "exponential_decay",
+    "extend",
     "flatten",
     "freeze",
     "fromage",
@@ -378,6 +385,7 @@ __all__ = [
     "state_shardings",
     "stateless",
     "stateless_with_tree_map",
+    "states",
     "step_decay_schedule",
     "to_optax",
     "trace",
@@ -394,3 +402,6 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+
+pickling.publish(states, sys.modules[__name__])

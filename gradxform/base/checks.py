@@ -46,6 +46,17 @@ def require_state(state: Any, kind: type[Any]) -> None:
         )
 
 
+def require_parts(state: Any, count: int) -> None:
+    """Refuse a state that is not a sequence with a part for each of `count` stages."""
+    is_sequence = isinstance(state, tuple | list)
+    if not is_sequence or len(state) != count:
+        found = f"{len(state)} parts" if is_sequence else f"type {type(state).__name__}"
+        raise Refusal(
+            f"has {count} stages, but `state` has {found}. Call `update(grads, state, params)` "
+            "with the state from this transformation's `init`."
+        )
+
+
 def require_keys(state: Any, keys: Iterable[Any]) -> None:
     """Refuse a state that is not a dictionary with exactly these keys."""
     if not isinstance(state, Mapping) or set(state) != set(keys):

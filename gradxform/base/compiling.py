@@ -1,22 +1,23 @@
 """Running a call as one compiled program, whether or not the caller uses `jit`."""
 
-import contextvars
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from gradxform.base.settings import settings, using
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ZERO = np.int32(0)
-_compiling = contextvars.ContextVar("compiling", default=False)
 
 
 def is_compiling() -> bool:
     """Whether this code is being traced inside a `compiled` function."""
-    return _compiling.get()
+    return settings().compiling
 
 
 def _is_under_jit() -> bool:
@@ -31,19 +32,16 @@ def _are_staged(args: tuple[Any, ...]) -> bool:
 
 
 def _as_compiled(function: Callable[..., Any], *args: Any) -> Any:
-    token = _compiling.set(True)
-    try:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return function(*args)
-    finally:
-        _compiling.reset(token)
+    standard = jax.numpy_dtype_promotion("standard")
+    with using(compiling=True), standard, jax.numpy_rank_promotion("allow"):
+        return function(*args)
 
 
 def compiled(function: F) -> F:
     """`jit` for a module-level function, skipped inside another such function.
 
     Nothing is donated. Dtypes and ranks promote as JAX's defaults have it, whatever the caller
-    has set: the lifter checks shapes and fixes the dtype of every result itself.
+    has set: the walk checks shapes and fixes the dtype of every result itself.
     """
     traced = functools.wraps(function)(lambda *args: _as_compiled(function, *args))
     # An unused argument still tells `jit` which devices the results belong on.
@@ -70,3 +68,26 @@ def once_per_shape(function: F, **options: Any) -> F:
     Outside a compiled call it would be compiled anew each step, so there it runs as it is.
     """
     return jax.jit(function, **options) if is_compiling() else function  # type: ignore[return-value]
+
+
+def is_differentiated(tree: Any) -> bool:
+    """Whether a derivative is being taken with respect to any leaf, with no `jit` in between."""
+    found = []
+    probe = jax.custom_jvp(lambda tracers: 0.0)
+
+    @probe.defjvp
+    def note(primals: Any, tangents: Any) -> tuple[float, float]:
+        found.append(True)
+        return 0.0, 0.0
+
+    if tracers := [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]:
+        probe(tracers)
+    return bool(found)
+
+
+@contextlib.contextmanager
+def evaluating_now() -> Iterator[None]:
+    """Inside, operations on known values run at once, whatever trace or mesh is around them."""
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with jax.ensure_compile_time_eval(), no_mesh:
+        yield

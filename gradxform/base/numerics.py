@@ -7,16 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.types import Array, Scalar, Schedule
+from gradxform.base.types import Array, OneLeaf, Scalar, Schedule
 
 
 def dtype_of(x: Any) -> Any:
     """The dtype that `x` has, or would have as a JAX array."""
-    return (
-        x.dtype
-        if isinstance(x, jax.core.Tracer | jax.Array | jax.core.ShapedArray)
-        else jnp.result_type(x)
-    )
+    is_typed = isinstance(x, jax.core.Tracer | jax.Array | OneLeaf)
+    return x.dtype if is_typed else jnp.result_type(x)  # type: ignore[union-attr]
 
 
 @functools.cache
@@ -97,7 +94,7 @@ def denominator(x: Array, eps: Scalar = 0.0, eps_root: Scalar = 0.0) -> Array:
     return safe_sqrt(x if is_zero(eps_root) else x + eps_root) + (eps + floor)
 
 
-def placed(eps: Scalar, eps_in_sqrt: bool) -> tuple[Scalar, Scalar]:
+def epsilons(eps: Scalar, eps_in_sqrt: bool) -> tuple[Scalar, Scalar]:
     """The `eps` and `eps_root` of `denominator`, for a method with one epsilon."""
     return (0.0, eps) if eps_in_sqrt else (eps, 0.0)
 
@@ -118,32 +115,54 @@ def average_weight(decay: Scalar, count: Any) -> Array:
     return -jnp.expm1(count * log_decay)
 
 
-def bounded(x: Array, limit: float) -> Array:
-    """`x` with its magnitude capped at `limit`."""
+def debiased(average: Array, decay: Scalar, t: Any) -> Array:
+    """`average / (1 - decay^t)`, which makes up for a moving average's start at zero."""
+    # One division a step, and a product for each entry.
+    return average * cast(1 / average_weight(decay, t), real_dtype(average.dtype))
+
+
+def quotient(a: Any, b: Array) -> Array:
+    """`a / b`, but zero where `b` is zero."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def magnitude(x: Array) -> Array:
+    """`|x|`, with a finite derivative at a complex zero."""
+    return safe_sqrt(square(x)) if jnp.iscomplexobj(x) else jnp.abs(x)
+
+
+def real_product(a: Array, b: Array) -> Array:
+    """The terms of the real inner product: `a b`, if both are real."""
+    return (a.conj() * b).real
+
+
+def largest_float(x: Array) -> float:
+    """The largest finite value of the dtype of `x`."""
+    return float(jnp.finfo(x.dtype).max)
+
+
+def square_limit(x: Array) -> float:
+    """The largest size for which the sum of two squares fits the dtype of `x`."""
+    return 0.99 * (largest_float(x) / 2) ** 0.5
+
+
+def bounded(x: Array, limit: float | None = None) -> Array:
+    """`x` with its magnitude capped at `limit`; by default, at `square_limit`."""
+    limit = square_limit(x) if limit is None else limit
     if jnp.iscomplexobj(x):
         return jax.lax.complex(bounded(x.real, limit * 0.7), bounded(x.imag, limit * 0.7))
     return jax.lax.clamp(np.array(-limit, x.dtype), x, np.array(limit, x.dtype))
 
 
-def square_limit(x: Array) -> float:
-    """The largest size for which the sum of two squares fits the dtype of `x`."""
-    return 0.99 * (float(jnp.finfo(x.dtype).max) / 2) ** 0.5
-
-
-def bounded_or_nan(x: Array, limit: float) -> Array:
+def bounded_or_nan(x: Array, limit: float | None = None) -> Array:
     """`bounded`, except that an infinite entry becomes NaN, so that it still shows."""
     return bounded(x, limit) + 0 * x
 
 
-def squarable(g: Array) -> Array:
-    """`g` capped at `square_limit`, for code outside a rule. An infinite entry becomes NaN."""
-    return bounded_or_nan(g, square_limit(g))
-
-
 def bounded_sum(total: Array, term: Array) -> Array:
-    """`total + term` in a rule, which caps `total` as the lifter has capped the gradient."""
+    """`total + term`, which cannot overflow if `term` is at most half the largest float."""
     # Ending on the addition matters: XLA would recompute a final cap, from a copy of the state.
-    return bounded(total, float(jnp.finfo(total.dtype).max) / 2) + term
+    return bounded(total, largest_float(total) / 2) + term
 
 
 def zero_count() -> Array:
@@ -161,3 +180,22 @@ def safe_increment(count: Any) -> Array:
 def value_at(hyperparameter: Scalar | Schedule, count: Any) -> Any:
     """A hyperparameter's value after `count` updates, whether it is a schedule or a number."""
     return hyperparameter(count) if callable(hyperparameter) else hyperparameter
+
+
+def has_at_least(x: Any, entries: int) -> bool:
+    """Whether `x` is known to be this large. A symbolic size, as in `jax.export`, is not."""
+    size = getattr(x, "size", 1)
+    return isinstance(size, int) and size >= entries
+
+
+def agreement(a: Array, b: Array) -> Array:
+    """A number with the sign of `a b`, which itself might underflow."""
+    return (jnp.sign(a).conj() * jnp.sign(b)).real
+
+
+def successor(value: Any, old: Any) -> Any:
+    """The next value of a scalar of state: of the dtype of `old`, with room to add another such."""
+    if not is_inexact(old):
+        return value
+    value = cast(value, dtype_of(old))
+    return bounded(value, largest_float(value) / 4)

@@ -2,16 +2,19 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.base.numerics import bounded
+from gradxform.base.shards import varying_axes
 from gradxform.base.types import Array
 
-_GOLDEN = np.uint32(0x9E3779B9)  # 2³² over the golden ratio.
-_SAMPLE = 1024
+_GOLDEN = np.uint32(0x9E3779B9)  # 2³² over the golden ratio: its multiples are far apart.
+_ROUND_BITS = 6  # Stratified noise comes in rounds of 64 steps.
 
 
 def _bits(x: Array) -> Array:
@@ -19,43 +22,82 @@ def _bits(x: Array) -> Array:
 
 
 def _scramble(x: Array) -> Array:
-    """The finaliser of MurmurHash3, less a last shift that only mixes the low bits."""
+    """The finaliser of MurmurHash3: each bit of the result depends on every bit of `x`."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
-def _element_index(shape: tuple[int, ...], rows: Array | None = None) -> Array:
-    index = jnp.zeros(shape, jnp.uint32)
+def _entry_index(shape: tuple[int, ...], rows: Array | None) -> Array:
+    """Each entry's place in its flattened leaf. `rows` are the ids of sparse rows."""
+    terms = []
     for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         if axis == 0 and rows is not None:
-            index += jax.lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,)) * stride
+            along = jax.lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
         else:
-            index += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return index
+            along = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        terms.append(along * jnp.asarray(math.prod(shape[axis + 1 :])).astype(jnp.uint32))
+    return functools.reduce(jnp.add, terms) if terms else jnp.zeros((), jnp.uint32)
 
 
-def step_noise(
-    shape: tuple[int, ...], stream: Any, step: Array, rows: Array | None = None
-) -> Array:
-    """32 bits per element, from its index, a stream number (one per leaf) and the step.
+class Noise(NamedTuple):
+    """One step's rounding noise: entry `i` gets the 32 bits `slope i + offset`.
 
-    Elements start at unrelated values and advance by the golden ratio, so that each one's
-    rounding errors cancel over the steps instead of walking at random. `rows` are the ids of
-    sparse rows.
+    With a random slope and offset, each entry's noise is uniform and any two entries' are
+    independent. It takes two integer operations an entry, and replicas agree on it.
     """
-    offset = jnp.asarray(stream, jnp.uint32) * _GOLDEN
-    return _scramble(_element_index(shape, rows) + offset) + step.astype(jnp.uint32) * _GOLDEN
+
+    slope: Array
+    offset: Array
+
+    @classmethod
+    def fresh(cls, seed: Any) -> "Noise":
+        """Noise that has nothing in common with that of another seed, such as the next count."""
+        first = _scramble(jnp.asarray(seed).astype(jnp.uint32) + _GOLDEN)
+        return cls(first | 1, _scramble(first + _GOLDEN))
+
+    @classmethod
+    def stratified(cls, count: Array, seed: Any) -> "Noise":
+        """Noise that in each round of steps visits every 64th of its range once, in random order.
+
+        The rounding errors of a steady update then cancel instead of adding up, and no periodic
+        update can lock onto them. It suits only what hardly depends on the last rounding.
+        """
+        count, mask = count.astype(jnp.uint32), np.uint32(2**_ROUND_BITS - 1)
+        slope, offset = cls.fresh((count >> _ROUND_BITS) + _scramble(seed))
+        place = count & mask
+        for shift in (8, 14, 20):  # Each line is a permutation of the round's steps.
+            place = (place * ((slope >> shift) | 1) + (offset >> (shift - 6))) & mask
+            place ^= place >> (_ROUND_BITS // 2)
+        return cls(slope, offset + (place << (32 - _ROUND_BITS)))
+
+    @classmethod
+    def from_data(cls, arrays: Sequence[Array], seed: Any = 0) -> "Noise":
+        """Where no count is at hand: noise that changes whenever any entry of `arrays` does."""
+        sums = [_scramble(_bits(x)).sum(dtype=jnp.uint32) for x in arrays]
+        return cls.fresh(sum(sums, jnp.asarray(seed).astype(jnp.uint32)))
+
+    def bits(self, shape: tuple[int, ...], stream: Any, rows: Array | None = None) -> Array:
+        """The noise of one array. Each array of a step needs a `stream` number of its own."""
+        start = jnp.asarray(stream, jnp.uint32) * _GOLDEN
+        return (_entry_index(shape, rows) + start) * self.slope + self.offset
+
+    def bits_for(self, change: Array, stream: Any, rows: Array | None = None) -> Array:
+        """`bits`, which also differ with the change that is to be rounded."""
+        return self.bits(change.shape, stream, rows) + _scramble(_bits(change))
 
 
-def data_noise(value: Array, change: Array) -> Array:
-    """32 bits per element where no step count is at hand, from a value and what is added to it."""
-    seed = _bits(value) * _GOLDEN + _bits(change)
-    if jax.typeof(value).sharding.mesh.empty:
-        # Under a constant change, an element that stays put would draw the same noise for ever.
-        # Its neighbours move, so mix them in, unless that would take communication.
-        seed += _bits(value.ravel()[:_SAMPLE]).sum(dtype=jnp.uint32) >> 13
-    return _scramble(_scramble(_element_index(value.shape) + _GOLDEN) + seed)
+def data_noises(arrays: Sequence[Array], seed: Any = 0) -> list[Noise]:
+    """For each array, `Noise.from_data` of them all, so that a small one does not stand still.
+
+    Inside `shard_map`, only arrays that vary over the same mesh axes share it: replicas must agree.
+    """
+    axes = [varying_axes(x) for x in arrays]
+    noises = {
+        key: Noise.from_data([x for x, its in zip(arrays, axes, strict=True) if its == key], seed)
+        for key in dict.fromkeys(axes)
+    }
+    return [noises[key] for key in axes]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -84,3 +126,9 @@ def round_to(x: Array, dtype: Any, noise: Array | None) -> Array:
 @round_to.defjvp
 def _round_to_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return round_to(primals[0], dtype, primals[1]), tangents[0].astype(jnp.float32)
+
+
+def narrowed(x: Array, dtype: Any, noise: Array) -> Array:
+    """`x` as a narrow float, without bias. A finite value beyond its range becomes the largest."""
+    capped = jnp.where(jnp.isinf(x), x, bounded(x, float(jnp.finfo(dtype).max)))
+    return round_to(capped, dtype, noise).astype(dtype)

@@ -1,4 +1,4 @@
-"""What a wrapper tells the rules inside it, however deep they are nested."""
+"""The one piece of ambient state: what a call tells the stages inside it, however deep."""
 
 from typing import Any, NamedTuple
 
@@ -12,12 +12,20 @@ class Settings(NamedTuple):
         packs: Whether elementwise rules see small leaves as one vector (`flatten`).
         storage: The dtype that new slots are compressed to (`compress_state`).
         shards: The mesh axes that split the model, whose leaves then look whole (`sharded`).
+        model: The whole model, for a stage that a mask shows only some of its leaves.
+        differentiated: Whether `init` is given values that are being differentiated.
+        compiling: Whether this is inside a `compiled` function.
+        rereading: Whether an outer stage will rewrite this trace to spare temporaries.
         rewrites: Whether traces may be rewritten for speed (`without_rewrites`).
     """
 
     packs: bool = False
     storage: Any = None
     shards: frozenset[str] | None = None
+    model: Any = None
+    differentiated: bool = False
+    compiling: bool = False
+    rereading: bool = False
     rewrites: bool = True
 
 

@@ -8,6 +8,7 @@ import jax
 
 from gradxform.base.checks import Refusal
 from gradxform.base.settings import settings
+from gradxform.base.types import Tree
 
 # For each axis of an array, the mesh axes that split it.
 Split: TypeAlias = tuple[tuple[str, ...], ...]
@@ -121,3 +122,25 @@ class Shard(NamedTuple):
                 size = x.shape[axis] // shard_count(new)
                 x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(new) * size, size, axis)
         return x
+
+
+def beside(params: Tree, state: Any) -> Any:
+    """`state`, with whatever was made on one device, such as a count, on the parameters' mesh.
+
+    Left there it would cost a second compilation, and several processes could not save it.
+    """
+
+    def mesh_of(x: Any) -> Any:
+        return getattr(x.sharding, "mesh", None) if _is_concrete(x) else None
+
+    mesh = next(filter(None, map(mesh_of, jax.tree.leaves(params))), None)
+    if mesh is None:
+        return state
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    return jax.tree.map(
+        lambda x: jax.device_put(x, everywhere) if _is_concrete(x) and not x.committed else x, state
+    )
+
+
+def _is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.numerics import dtype_of, is_narrow, square, widen, working_dtype
+from gradxform.base.numerics import dtype_of, has_at_least, is_narrow, square, widen, working_dtype
 from gradxform.base.types import Array
 
 Axes: TypeAlias = tuple[int, ...]
@@ -58,7 +58,7 @@ def squares_of(arrays: list[Array], copies: Callable[[], list[Array]], axes: Axe
         return _three_sums(copies(), axes)
 
     def on_cpu() -> Array:
-        if like.size < LARGE_LEAF or not like.sharding.mesh.empty:
+        if not has_at_least(like, LARGE_LEAF) or not like.sharding.mesh.empty:
             return _double_sum(copies(), axes)
         total = _total(copies(), axes)
         is_off = jnp.isinf(total).any() | is_tiny(total.max())

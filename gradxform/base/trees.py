@@ -2,16 +2,16 @@
 
 import functools
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from gradxform.base.boxes import bare, is_box
 from gradxform.base.checks import Refusal
-from gradxform.base.numerics import cast, dtype_of, is_inexact
-from gradxform.base.types import LookaheadParams, Tree
-from gradxform.storage.sparse import SparseRows, is_sparse
+from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
+from gradxform.base.types import OneLeaf, Tree
 
 _NUMERIC = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 _NUMBERS = (int, float, complex)
@@ -19,7 +19,7 @@ _NUMBERS = (int, float, complex)
 
 def is_leaf(node: Any) -> bool:
     """`None` and `SparseRows` are leaves: one tree may have them where another has an array."""
-    return node is None or type(node) is SparseRows
+    return node is None or isinstance(node, OneLeaf)
 
 
 @functools.cache
@@ -39,34 +39,48 @@ def all_numeric(tree: Tree) -> bool:
 
 
 def numeric_part(tree: Tree) -> Tree:
-    """`tree` with `None` for its other leaves, such as an Equinox model's activation functions."""
-    if all_numeric(tree):
+    """`tree` with the value of each `jax.Ref`, and `None` for any leaf that is not a number.
+
+    Those are such as an Equinox model's activation functions.
+    """
+    kinds = set(map(type, jax.tree.leaves(tree)))
+    # A traced `Ref` has the same type as a traced array.
+    if all(_is_numeric(kind) and not issubclass(kind, jax.core.Tracer) for kind in kinds):
         return tree
-    return jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
+    return jax.tree.map(
+        lambda x: x[...] if isinstance(x, jax.Ref) else x if is_numeric(x) else None, tree
+    )
 
 
-def is_box(node: Any) -> bool:
-    """Whether `node` is a box of Flax NNX or Linen, whose metadata names one array's axes."""
-    return hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+def numeric_gradients(updates: Tree, params: Tree) -> Tree:
+    """`numeric_part(updates)`. Refuses to drop anything that stands for a trained parameter."""
+    if not all_numeric(updates):
+        trained = {path for path, p in jax.tree.leaves_with_path(params) if is_inexact(p)}
+        for path, leaf in jax.tree.leaves_with_path(updates):
+            if not (is_numeric(leaf) or isinstance(leaf, jax.Ref)) and path in trained:
+                raise Refusal(
+                    f"`updates{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}. Pass an "
+                    "array, or `None` to leave its parameter alone."
+                )
+    return numeric_part(updates)
 
 
-def bare(tree: Tree) -> Tree:
-    """`tree` without Flax's boxes, whose metadata fits only arrays of the parameter's rank."""
-
-    def content(box: Any) -> Any:
-        return jax.tree.leaves(box, lambda node: node is not box)[0]
-
-    return jax.tree.map(lambda x: content(x) if is_box(x) else x, tree, is_leaf=is_box)
-
-
-def _placeholder(node: Any) -> Any:
-    """One leaf, in a box if `node` is one."""
-    return structure_of(node, lambda x: x is not node).unflatten([0]) if is_box(node) else 0
+def has_narrow_leaves(tree: Tree) -> bool:
+    """Whether any leaf is a float of fewer than 32 bits."""
+    return any(is_narrow(getattr(leaf, "dtype", np.float32)) for leaf in jax.tree.leaves(tree))
 
 
 def gradient_point(params: Tree) -> Tree:
-    """The parameters that the gradients were taken at."""
-    return params.fast if isinstance(params, LookaheadParams) else params
+    """The parameters that the gradients were taken at.
+
+    A class that holds several copies of the parameters says which, in a property of this name.
+    """
+    return params.gradient_point if hasattr(type(params), "gradient_point") else params
+
+
+def for_each_copy(params: Tree, tree: Tree) -> Tree:
+    """`tree` in the place of each copy, if `params` holds several; else just `tree`."""
+    return tree if gradient_point(params) is params else type(params)(*[tree] * len(params))
 
 
 def structure_of(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> Any:
@@ -108,6 +122,12 @@ def leaf_paths(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
+def slash_paths(tree: Tree) -> list[str]:
+    """The path of each of `Leaves(tree)`, as in `"block/mlp/kernel"`. Boxes add nothing to it."""
+    pairs = jax.tree.leaves_with_path(bare(tree), is_leaf)
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
+
+
 class Leaves:
     """The leaves of a tree of updates, against which other trees are lined up."""
 
@@ -133,16 +153,31 @@ class Leaves:
             raise self._mismatch(other, name)
         return counterparts
 
-    def align_state(self, state: Tree, name: str) -> tuple[list[Any], Any]:
-        """`align` for state that may lack this tree's boxes, and a structure to rebuild it."""
+    def map(self, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """`function(leaf, *others)` for each leaf. A refusal gets the path of its leaf."""
+        results: list[Any] = []
         try:
-            return self.align(state, name), self.structure
-        except Refusal:
-            if not any(map(is_box, jax.tree.leaves(self.tree, is_box))):
-                raise
-        plain = Leaves(bare(self.tree), self.name)
-        boxed = plain.rebuild(map(_placeholder, plain.align(state, name)))
-        return plain.align(bare(state), name), structure_of(boxed)
+            for row in zip(self.values, *columns, strict=True):
+                results.append(function(*row))
+        except Refusal as refusal:
+            raise refusal.at(self.label(len(results))) from None
+        return results
+
+    def align_state(self, state: Tree, name: str) -> tuple[list[Any], Callable[[Any], Tree]]:
+        """`align` for state, whose boxes may differ from this tree's, and are taken off.
+
+        The second result rebuilds the state from new values, with the boxes that it had.
+        """
+        plain = Leaves(bare(self.tree), self.name) if self._has_boxes else self
+        parts = plain.align(state, name)
+        if jax.tree_util.all_leaves(parts, is_leaf):
+            return parts, plain.rebuild
+        structure = structure_of(state)
+        return list(map(bare, parts)), lambda new: structure.unflatten(jax.tree.leaves(list(new)))
+
+    @functools.cached_property
+    def _has_boxes(self) -> bool:
+        return any(map(is_box, jax.tree.leaves(self.tree, is_box)))
 
     def align_params(self, params: Tree) -> list[Any]:
         """The parameter of each leaf, or `None` for each if `params` was left out."""
@@ -165,7 +200,7 @@ class Leaves:
 
 def differences(first: Tree, first_name: str, second: Tree, second_name: str) -> str:
     """Some leaves that only one of two trees has; if there are none, their structures."""
-    a, b = (set(leaf_paths(tree, is_sparse)) for tree in (first, second))
+    a, b = (set(leaf_paths(tree, lambda x: isinstance(x, OneLeaf))) for tree in (first, second))
     return "; ".join(
         f"only {name} has {', '.join(sorted(path or '(a bare array)' for path in paths)[:4])}"
         for name, paths in ((first_name, a - b), (second_name, b - a))
@@ -180,3 +215,40 @@ def fitted(model: Tree, values: Tree) -> Tree:
         return cast(value, dtype_of(old)) if value is not None and is_inexact(old) else old
 
     return jax.tree.map(pick, values, model, is_leaf=is_leaf)
+
+
+def is_named_tuple(node: Any) -> bool:
+    """Whether `node` is a `NamedTuple`, as nearly all state is."""
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def states_in(state: Any, kind: type[Any]) -> list[Any]:
+    """The nodes of `state` that have the fields of `kind`, whichever library's class they are."""
+
+    def matches(node: Any) -> bool:
+        return is_named_tuple(node) and node._fields == kind._fields
+
+    return list(filter(matches, jax.tree.leaves(state, matches)))
+
+
+def in_classes_of(new: Any, old: Any) -> Any:
+    """The state `new` in the containers of `old`, so that a `scan` can carry a restored state."""
+    if isinstance(new, dict) and isinstance(old, dict) and new.keys() == old.keys():
+        if structure_of(new) != structure_of(old):
+            return type(old)((key, in_classes_of(new[key], old[key])) for key in old)
+    elif isinstance(new, tuple) and isinstance(old, tuple | list) and len(new) == len(old):
+        is_alike = getattr(new, "_fields", None) == getattr(old, "_fields", None)
+        if is_alike and structure_of(new) != structure_of(old):
+            return getattr(old, "_make", type(old))(map(in_classes_of, new, old))
+    return new
+
+
+def map_trained(function: Callable[..., Any], updates: Tree, params: Tree, *others: Tree) -> Tree:
+    """`function(g, p, *others)` in working precision at each trained leaf. The rest keep `g`."""
+    leaves = Leaves(updates)
+
+    def treat(g: Any, p: Any, *rest: Any) -> Any:
+        return function(*map(widen, (g, p, *rest))) if is_trained(g, p) else g
+
+    columns = [leaves.align_state(other, "`state`")[0] for other in others]
+    return leaves.rebuild(leaves.map(treat, leaves.align_params(require_params(params)), *columns))

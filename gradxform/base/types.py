@@ -29,13 +29,5 @@ class EmptyState(NamedTuple):
     """The state of a transformation that remembers nothing."""
 
 
-class LookaheadParams(NamedTuple):
-    """Two copies of the parameters. Gradients are taken at `fast`; evaluate at `slow`."""
-
-    fast: Tree
-    slow: Tree
-
-    @classmethod
-    def init_synced(cls, params: Tree) -> "LookaheadParams":
-        """Start both copies at `params`, in separate buffers."""
-        return cls(params, jax.tree.map(jax.numpy.array, params))
+class OneLeaf:
+    """The base of a pytree node that stands for a single array, and so is never walked into."""

@@ -1,16 +1,15 @@
 """Running part of an update at some steps only."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.compiling import compiled, is_compiling
+from gradxform.base.compiling import compiled
 from gradxform.base.numerics import is_inexact
+from gradxform.base.settings import using
 from gradxform.base.types import Tree
-from gradxform.core.walk import gated
 
 
 def either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -27,10 +26,11 @@ def either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     def crossed() -> Any:
         return jax.lax.cond(jnp.logical_not(condition), if_false, if_true)
 
-    if jax.__version_info__ >= (0, 12, 2):
-        return straight()
-    # Older XLA copies what the later branch passes through, and on CUDA that is the false one.
-    return jax.lax.platform_dependent(cuda=crossed, default=straight)
+    with using(rereading=False):  # A rewrite of the trace outside does not reach into a branch.
+        if jax.__version_info__ >= (0, 12, 2):
+            return straight()
+        # Older XLA copies what the later branch passes through, and on CUDA that is the false one.
+        return jax.lax.platform_dependent(cuda=crossed, default=straight)
 
 
 def when(condition: Any, run: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -38,30 +38,14 @@ def when(condition: Any, run: Callable[[], Tree], otherwise: Tree) -> Tree:
 
     Under `vmap`, `lax.cond` would run it at every step. This runs it when some member is due.
     """
+    return when_gated(condition, lambda gate: where_open(gate, run(), otherwise), otherwise)
+
+
+def when_gated(condition: Any, run: Callable[[Any], Tree], otherwise: Tree) -> Tree:
+    """`when`, for a `run(gate)` that itself returns `otherwise` where its gate is false."""
     if not isinstance(condition, jax.core.Tracer):
-        return run() if condition else otherwise
-
-    def where_due() -> Tree:
-        with only_if(_for_each(condition)) as choose:
-            return choose(run(), otherwise)
-
-    return either(_for_any(condition), where_due, lambda: otherwise)
-
-
-@contextlib.contextmanager
-def only_if(condition: Any) -> Iterator[Callable[[Tree, Tree], Tree]]:
-    """Inside, rules keep their slots unless `condition`. `choose(new, old)` does the rest so."""
-
-    def choose_leaf(new: Any, old: Any) -> Any:
-        return new if id(new) in obeyed or new is old else jnp.where(condition, new, old)
-
-    def choose(new: Tree, old: Tree) -> Tree:
-        if isinstance(condition, jax.core.Tracer):
-            return jax.tree.map(choose_leaf, new, old)
-        return new if condition else old
-
-    with gated(condition if is_compiling() else None) as obeyed:
-        yield choose
+        return run(None) if condition else otherwise
+    return either(_for_any(condition), lambda: run(_for_each(condition)), lambda: otherwise)
 
 
 _for_any = jax.custom_batching.custom_vmap(lambda condition: condition)
@@ -70,6 +54,13 @@ _for_any.def_vmap(lambda size, is_mapped, condition: (_for_any(condition.any()),
 # Inside the branch the condition is known to hold, unless `vmap` has given it several values.
 _for_each = jax.custom_batching.custom_vmap(lambda condition: jnp.array(True))
 _for_each.def_vmap(lambda size, is_mapped, condition: (condition, is_mapped[0]))
+
+
+def where_open(gate: Any, new: Tree, old: Tree) -> Tree:
+    """`new` where `gate` is true or is `None`, else `old`."""
+    if not isinstance(gate, jax.core.Tracer):
+        return new if gate is None or gate else old
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(gate, a, b), new, old)
 
 
 @compiled

@@ -1,14 +1,21 @@
 """Transformations in sequence."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
-from gradxform.base.checks import Refusal, require, require_keys
+import jax
+
+from gradxform.base.boxes import unboxed
+from gradxform.base.checks import require, require_keys, require_parts
 from gradxform.base.compiling import is_compiling
+from gradxform.base.numerics import filled_like, is_inexact
+from gradxform.base.trees import Leaves, gradient_point, is_leaf, leaf_paths
 from gradxform.base.types import EmptyState, GradientTransformation, Tree
-from gradxform.core.pair import is_in_place, planner, stage, transformation
-from gradxform.core.walk import Leafwise, Plan, in_place, walk
-from gradxform.storage.sparse import takes_sparse_rows
+from gradxform.core.pair import stage, transformation
+from gradxform.core.roles import Yields, followed_by
+from gradxform.core.traits import Member, Stage
+from gradxform.core.walk import walk
 
 
 @transformation
@@ -18,39 +25,73 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
     Any `(init, update)` pair can be a member, and gets the extra arguments that it accepts.
     The state is the tuple of the members' states.
     """
-    stages = [stage(tx) for tx in args]
-    # Outside a compiled call, a shared walk would run op by op; each member compiles its own.
-    planners = [planner(tx) if is_compiling() else None for tx in args]
+    members = [stage(tx) for tx in args]
 
     def init(params: Tree) -> tuple[Any, ...]:
-        return tuple(tx.init(params) for tx in stages)
+        return tuple(tx.init(params) for tx in members)
 
-    def plan(state: Any) -> Plan:
-        _require_parts(state, len(stages))
-        return Plan.joined([make(part) for make, part in zip(planners, state, strict=True) if make])
+    def shares_a_walk(pair: tuple[Stage, Any]) -> bool:
+        # Outside a compiled call, a shared walk would run op by op; each member compiles its own.
+        return is_compiling() and pair[0].traits.rules is not None
 
-    @takes_sparse_rows
+    # A later stage, such as weight decay, would move what an earlier one has frozen.
+    frozen_early = _frozen(members[:-1])
+
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        _require_parts(state, len(stages))
+        require_parts(state, len(members))
         states: list[Any] = []
-        members = zip(planners, stages, state, strict=True)
-        for is_leafwise, run in itertools.groupby(members, lambda member: bool(member[0])):
-            if is_leafwise:
-                shared = Plan.joined([make(part) for make, _, part in run if make])
-                updates = walk(shared.passes, updates, params)
-                states += shared.next_state()
+        for is_shared, run in itertools.groupby(zip(members, state, strict=True), shares_a_walk):
+            if is_shared:
+                rules, parts = zip(*((tx.traits.rules, part) for tx, part in run), strict=True)
+                updates, parts = walk(rules, updates, parts, params, extra, extra.get("only_if"))
+                states += parts
                 continue
-            for _, tx, part in run:
+            for tx, part in run:
                 updates, part = tx.update(updates, part, params, **extra)
                 states.append(part)
+        if frozen_early:
+            updates = _zeroed(updates, frozen_early(updates if params is None else params))
         return updates, tuple(states)
 
-    if all(planners):
-        return GradientTransformation(init, Leafwise(plan))
-    others = (tx for tx, make in zip(args, planners, strict=True) if is_compiling() and not make)
-    return GradientTransformation(
-        init, in_place(update) if any(map(is_in_place, others)) else update
+    traits = [tx.traits for tx in members]
+    yields: Yields = "gradient"
+    for each in traits:
+        yields = followed_by(yields, each.yields, each.rate is not None)
+    rules = tuple(each.rules for each in traits)
+    measures_late = any(rule.measures for rule in jax.tree.leaves(rules)[1:])
+    return Stage(
+        init,
+        update,
+        yields=yields,
+        rules=None if frozen_early or any(each is None for each in rules) else rules,
+        takes_sparse_rows=True,
+        takes_gate=True,
+        rereads=measures_late or any(each.rereads for each in traits),
+        frozen=_frozen(members),
+        members=lambda state, params: list(map(Member, members, state)),
+        in_sequence=True,
     )
+
+
+def _frozen(members: list[Stage]) -> Callable[[Tree], set[str]] | None:
+    """The function that gives the leaves that any of `members` freezes, if any may."""
+    functions = [tx.traits.frozen for tx in members if tx.traits.frozen]
+    if not functions:
+        return None
+    return lambda params: {path for frozen in functions for path in frozen(params)}
+
+
+def _zeroed(updates: Tree, paths: set[str]) -> Tree:
+    """`updates`, with zeros at `paths`."""
+    point = gradient_point(updates)
+    own = [path in paths for path in leaf_paths(unboxed(point), is_leaf)]
+    leaves = Leaves(updates)
+
+    def zeros(update: Any) -> Any:
+        return jax.tree.map(lambda x: filled_like(x) if is_inexact(x) else x, update)
+
+    pairs = zip(leaves.values, itertools.cycle(own))  # Once for each copy of the parameters.
+    return leaves.rebuild(zeros(update) if is_frozen else update for update, is_frozen in pairs)
 
 
 @transformation
@@ -65,23 +106,16 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
     def init(params: Tree) -> dict[str, Any]:
         return dict(zip(names, inner.init(params), strict=True))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_keys(state, names)
         updates, states = inner.update(updates, [state[name] for name in names], params, **extra)
         return updates, type(state)(zip(names, states, strict=True))
 
-    return GradientTransformation(init, update)
+    def members(state: Any, params: Tree) -> list[Member]:
+        return [Member(stage(tx), state[name], name) for name, tx in args]
 
-
-def _require_parts(state: Any, count: int) -> None:
-    is_sequence = isinstance(state, tuple | list)
-    if not is_sequence or len(state) != count:
-        found = f"{len(state)} parts" if is_sequence else f"type {type(state).__name__}"
-        raise Refusal(
-            f"has {count} stages, but `state` has {found}. Call `update(grads, state, params)` "
-            "with the state from this chain's `init`."
-        )
+    claims: Any = {"takes_sparse_rows": True, "takes_gate": True, "in_sequence": True}
+    return inner.wrapped(init, update, members=members, **claims)
 
 
 def init_empty_state(params: Tree) -> EmptyState:
@@ -92,4 +126,7 @@ def init_empty_state(params: Tree) -> EmptyState:
 @transformation
 def identity() -> GradientTransformation:
     """Leave the updates as they are."""
-    return GradientTransformation(init_empty_state, Leafwise(lambda state: Plan([], lambda: state)))
+    claims = {"takes_sparse_rows": True, "takes_gate": True, "yields": "gradient"}
+    return Stage(
+        init_empty_state, lambda updates, state, *_, **__: (updates, state), rules=(), **claims
+    )

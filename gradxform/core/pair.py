@@ -1,77 +1,106 @@
-"""The `@transformation` decorator, and how one transformation calls another."""
+"""The `@transformation` decorator: a factory's call as a value, and the outermost call of it."""
 
+import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, blaming
-from gradxform.base.compiling import as_the_caller_does, compiled, is_compiling
-from gradxform.base.numerics import is_narrow
-from gradxform.base.trees import all_numeric, numeric_part, structure_of
+from gradxform.base.checks import blaming
+from gradxform.base.compiling import (
+    as_the_caller_does,
+    compiled,
+    evaluating_now,
+    is_compiling,
+    is_differentiated,
+)
+from gradxform.base.settings import using
+from gradxform.base.shards import beside
+from gradxform.base.trees import all_numeric, numeric_gradients, numeric_part
 from gradxform.base.types import GradientTransformation, Tree
-from gradxform.core.applying import deliver, in_dtypes_of
-from gradxform.core.climbing import refuse_climbing
+from gradxform.core.applying import note_rounded
+from gradxform.core.calling import accepted, as_stage, call, call_foreign
+from gradxform.core.finishing import finished, half_precision_steps
 from gradxform.core.recipe import Recipe, recording
-from gradxform.core.visits import is_surveying, survey, visited
-from gradxform.core.walk import Leafwise, Plan, gated
-from gradxform.sharding.placing import beside
-from gradxform.storage.sparse import refuse_sparse_rows, takes_sparse_rows
+from gradxform.core.roles import require_finished
+from gradxform.core.traits import Stage
 
 P = ParamSpec("P")
 
 
-class Init(Recipe):
+class _Half(Recipe):
+    """What `init` and `update` of a recorded transformation share."""
+
+    def body(self) -> Stage:
+        """Run the factory, and make a stage of what it returns."""
+        built = self.build()
+        return stage(built) if isinstance(built, Recorded) else as_stage(built)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Recorded.of(self), type(self).__name__.lower())
+
+    @functools.cached_property
+    def lasting_body(self) -> Stage:
+        """`body()`, kept between calls, so with no values of the caller's trace in it."""
+        with evaluating_now():
+            return self.body()
+
+
+class Init(_Half):
     """The `init` of a recorded transformation."""
 
     def __call__(self, params: Tree) -> Any:
-        params = jax.tree.map(_materialise, numeric_part(params))
-        if _may_mask(self) and not is_surveying():
-            with blaming(self.name):
-                refuse_climbing(survey(self.as_stage, params))
-        state = self.as_stage(params)
+        params = jax.tree.map(_on_device, numeric_part(params))
+        with blaming(self.name):
+            require_finished(self.lasting_body.traits.yields, params)
+        with using(differentiated=is_differentiated((self.children, params))):
+            state = self.as_member(params)
         return state if self.is_traceable else beside(params, state)
 
-    def as_stage(self, params: Tree) -> Any:
+    def as_member(self, params: Tree) -> Any:
         """The same, for a member of a wrapper."""
-        if self.is_traceable and not is_surveying():
-            return _compiled_init(self.pinned, params)
-        return _init(self, params)
+        return _compiled_init(self.pinned, params) if self.is_traceable else _init(self, params)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}.init"
 
 
-class Update(Recipe):
+class Update(_Half):
     """The `update` of a recorded transformation."""
 
     def __call__(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
-        arguments = (numeric_part(updates), state, numeric_part(params), extra)
-        if self.is_traceable and all_numeric(extra):
-            return _compiled_step(self.pinned, *arguments)
-        return as_the_caller_does(_step, self, *arguments)
+        with blaming(self.name):
+            updates, params = numeric_gradients(updates, params), numeric_part(params)
+            steps = half_precision_steps(self.lasting_body.traits, state, updates, params)
+        arguments = updates, state, params, self._used(extra), steps.inexact
+        if self.is_traceable and all_numeric(arguments[3]):
+            updates, state = _compiled_step(self.pinned, *arguments)
+        else:
+            updates, state = as_the_caller_does(_step, self, *arguments)
+        if steps.all:
+            note_rounded(updates, params, steps.all)
+        return updates, state
 
-    @takes_sparse_rows  # It answers for the transformation itself.
-    def as_stage(
+    def as_member(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
         """The same, with the updates left in working precision for a later stage."""
-        if not all_numeric(extra):
-            extra = _accepted(self.build()[1], extra)  # Unused functions need not stop `jit`.
+        extra = self._used(extra)
         if self.is_traceable and all_numeric(extra):
             return _compiled_update(self.pinned, updates, state, params, extra)
         return _update(self, updates, state, params, extra)
 
-    @functools.cached_property
-    def eager_body(self) -> Any:
-        """`build()`, kept between eager steps, so with no values of the caller's trace in it."""
-        with jax.ensure_compile_time_eval():
-            return self.build()
+    def _used(self, extra: dict[str, Any]) -> dict[str, Any]:
+        """`extra` without any functions that no stage takes, which would only stop `jit`."""
+        if all_numeric(extra):
+            return extra
+        with blaming(self.name):
+            taken = accepted(self.lasting_body, extra)
+        return {name: x for name, x in extra.items() if name in taken or all_numeric(x)}
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}.update"
@@ -110,7 +139,7 @@ class Recorded(GradientTransformation):
         return GradientTransformation(*self)._replace(**changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).of, (self.update,)
+        return self.update.as_call(), ()
 
     def __repr__(self) -> str:
         return Recipe.__repr__(self.update)
@@ -137,125 +166,66 @@ def is_factory(candidate: Any) -> bool:
     return getattr(candidate, "recipe_kind", None) is Update
 
 
-def stage(tx: Any) -> GradientTransformation:
+def stage(tx: Any) -> Stage:
     """Any pair, ours or not, made ready to be called from inside a wrapper.
 
-    Its `update` takes any extra arguments, and passes on those that `tx` accepts.
+    Its `update` takes any extra arguments, and passes on those that `tx` accepts. It also takes
+    `only_if`, a boolean: where that is false, the state stays as it is. `traits` is its record.
     """
     if isinstance(tx, Recorded):
-        return GradientTransformation(tx.init.as_stage, tx.update.as_stage)
-    init, update = _halves(tx)
-    name = getattr(update, "__qualname__", type(update).__name__).split(".")[0]
+        name, body = tx.update.name, tx.update.body()
+        rules = jax.tree.map(
+            lambda x: dataclasses.replace(x, name=x.name or name), body.traits.rules
+        )
+        ready = _ready(tx.init.as_member, tx.update.as_member, body.declaring(rules=rules))
+        ready.name, ready.arguments = name, tx.update.arguments
+        return ready
+    if isinstance(tx, Stage) and tx.name:
+        return tx
+    body, run = as_stage(tx), call if isinstance(tx, Stage) else call_foreign
+    name = getattr(body.update, "__qualname__", type(body.update).__name__).split(".")[0]
 
-    @takes_sparse_rows  # It answers for `tx` itself.
-    def foreign_update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> Any:
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         with blaming(name):
-            refuse_sparse_rows(update, updates)
-        # Other libraries size their state for gradients of the parameters' dtype. Float16 is
-        # spared, since the cast could overflow or underflow.
-        if not any(getattr(p, "dtype", None) == jnp.float16 for p in jax.tree.leaves(params)):
-            updates = in_dtypes_of(updates, params)
-        with gated(None):  # The pair may keep traces of its own, which must not hold our gate.
-            updates, new_state = update(updates, state, params, **_accepted(update, extra))
-        return updates, _keep_narrow(new_state, state)
+            return run(body, updates, state, params, extra)
 
-    return GradientTransformation(lambda params: visited(init, params, name), foreign_update)
+    ready = _ready(body.init, update, body)
+    ready.name = name
+    return ready
 
 
-def planner(tx: Any) -> Callable[[Any], Plan] | None:
-    """The function from state to plan, if `tx` treats each leaf on its own."""
-    if not isinstance(tx, Recorded):
-        update = _halves(tx)[1]
-        return update.plan if isinstance(update, Leafwise) else None
-    inner = planner(tx.update.build())
-
-    def plan(state: Any) -> Plan:
-        assert inner is not None
-        with blaming(tx.update.name):
-            planned = inner(state)
-        for one in planned.passes:
-            one.name = one.name or tx.update.name
-        return planned
-
-    return inner and plan
+def _ready(init: Any, update: Any, body: Stage) -> Stage:
+    """A pair with the record of `body`, whose `update` sees to sparse rows and the gate itself."""
+    claims = {"takes_sparse_rows": True, "takes_gate": True}
+    return Stage(init, update, **vars(body.traits) | claims)
 
 
-def is_in_place(tx: Any) -> bool:
-    """Whether the `update` of `tx` is decorated with `in_place`."""
-    if isinstance(tx, Recorded):
-        return is_in_place(tx.update.build())
-    return getattr(_halves(tx)[1], "is_in_place", False)
-
-
-def _halves(tx: Any) -> tuple[Any, Any]:
-    halves = (tx.init, tx.update) if hasattr(tx, "init") and hasattr(tx, "update") else tx
-    if isinstance(halves, tuple) and len(halves) == 2 and all(map(callable, halves)):
-        return halves
-    hint = f" Call it: `{tx.__name__}(...)`." if inspect.isfunction(tx) else ""
-    raise Refusal(f"expected a transformation with `init` and `update`, but got {tx!r}.{hint}")
-
-
-def _keep_narrow(new_state: Any, state: Any) -> Any:
-    if structure_of(new_state) != structure_of(state):
-        return new_state
-
-    def keep(new: Any, old: Any) -> Any:
-        return new.astype(old.dtype) if hasattr(old, "dtype") and is_narrow(old.dtype) else new
-
-    return jax.tree.map(keep, new_state, state)
-
-
-def _accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """The extra arguments that `update` has a parameter for. Refuses if it needs another."""
-    if isinstance(update, Leafwise):
-        return {}
-    if isinstance(getattr(update, "__self__", None), Update):
-        return extra  # It picks its own.
-    parameters = list(inspect.signature(update).parameters.values())
-    for parameter in parameters:
-        is_required = parameter.kind is parameter.KEYWORD_ONLY
-        if is_required and parameter.default is parameter.empty and parameter.name not in extra:
-            raise Refusal(
-                f"needs `{parameter.name}`: call `update(grads, state, params, "
-                f"{parameter.name}=...)`. Inside one of Optax's wrappers, which drop extra "
-                "arguments for other libraries, use `to_optax(tx)`."
-            )
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return extra
-    return {p.name: extra[p.name] for p in parameters if p.name in extra}
-
-
-def _may_mask(recipe: Recipe) -> bool:
-    """Whether `masked`, or a factory that calls the user's own, is among its arguments."""
-    return recipe.name in ("masked", "inject_hyperparams") or any(map(_may_mask, recipe.members))
-
-
-def _materialise(leaf: Any) -> Any:
+def _on_device(leaf: Any) -> Any:
+    """An array that state can be made from, for a leaf that may be abstract or in host memory."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+        leaf = jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+    if isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
+        return jax.device_put(leaf, jax.memory.Space.Device)
     return leaf
 
 
-def _init(recipe: Recipe, params: Tree) -> Any:
-    built = recipe.build()
-    init = built.init.as_stage if isinstance(built, Recorded) else built[0]
+def _init(recipe: _Half, params: Tree) -> Any:
+    body = recipe.body()
     with blaming(recipe.name):
-        return visited(init, params, recipe.name, recipe)
+        return body.init(params)
 
 
 def _update(recipe: Update, updates: Tree, state: Any, params: Tree, extra: Any) -> Any:
-    built = recipe.build() if is_compiling() else recipe.eager_body
-    update = built.update.as_stage if isinstance(built, Recorded) else built[1]
+    body = recipe.body() if is_compiling() else recipe.lasting_body
     with blaming(recipe.name):
-        refuse_sparse_rows(update, updates)
-        return update(updates, state, params, **_accepted(update, extra))
+        return call(body, updates, state, params, extra)
 
 
-def _step(recipe: Update, gradients: Tree, state: Any, params: Tree, extra: Any) -> Any:
-    updates, state = recipe.as_stage(gradients, state, params, **extra)
-    if not (all_numeric(updates) and all_numeric(state)):
+def _step(recipe: Update, gradients: Tree, state: Any, params: Tree, extra: Any, steps: Any) -> Any:
+    updates, state = recipe.as_member(gradients, state, params, **extra)
+    if not all_numeric(updates):
         return updates, state
-    return deliver(updates, state, params, gradients), state
+    return finished(updates, numeric_part(state), params, gradients, steps), state
 
 
 _compiled_init = compiled(_init)

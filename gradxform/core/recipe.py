@@ -4,6 +4,7 @@ import collections
 import enum
 import functools
 import inspect
+import math
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
@@ -119,42 +120,44 @@ class Recipe:
 
     def build(self) -> Any:
         """Run the factory's body."""
-        factory = self.blueprint.factory
-        call = inspect.BoundArguments(signature_of(factory), self.arguments)  # type: ignore[arg-type]
+        call = self.as_call()
         with blaming(self.name):
-            return factory.__wrapped__(*call.args, **call.kwargs)  # type: ignore[attr-defined]
+            return call.func.__wrapped__(*call.args, **call.keywords)  # type: ignore[attr-defined]
 
     @property
     def recipe(self) -> "Recipe":
         """Itself. A recorded pair has this property too."""
         return self
 
-    @property
-    def members(self) -> list["Recipe"]:
-        """The recipes among the arguments."""
-        nodes = jax.tree.leaves(self.arguments, lambda node: hasattr(type(node), "recipe"))
-        return [node.recipe for node in nodes if hasattr(type(node), "recipe")]
-
     @functools.cached_property
     def is_traceable(self) -> bool:
         """Whether it holds only data. A caller's function may branch on values or be impure."""
         plain = bool | int | float | str | enum.Enum | np.dtype | type
-        return all(member.is_traceable for member in self.members) and all(
-            isinstance(leaf, plain) or hasattr(leaf, "recipe_kind")
-            for leaf in self.blueprint.leaves
-        )
+
+        def is_data(node: Any) -> bool:
+            if hasattr(type(node), "recipe"):
+                return node.recipe.is_traceable
+            return isinstance(node, plain) or _is_child(node) or hasattr(node, "recipe_kind")
+
+        def is_whole(node: Any) -> bool:
+            # A caller's function may be a pytree, as a `Partial` is, whose leaves do not show it.
+            is_theirs = callable(node) and not type(node).__module__.startswith("gradxform.")
+            return is_theirs or hasattr(type(node), "recipe")
+
+        return all(map(is_data, jax.tree.leaves(self.arguments, is_whole)))
 
     @functools.cached_property
     def pinned(self) -> Self:
-        """The same recipe, for `jit`, with zeros and floats just under 1 made static.
+        """The same recipe, for `jit`, with zeros and round decays such as 0.999 made static.
 
         A zero's term can then be left out, and `1 - decay` keeps the digits that float32 would
-        lose. Other floats stay children, so that a new learning rate needs no new compilation.
+        lose. Other floats stay children, so that a new value at each step compiles nothing new.
         """
 
         def is_child(leaf: Any) -> bool:
-            is_special = isinstance(leaf, float) and (leaf == 0 or 0.9 <= leaf < 1)
-            return _is_child(leaf) and not is_special
+            is_decay = isinstance(leaf, float) and 0.9 <= leaf < 1
+            is_round = is_decay and math.isclose(1 - leaf, float(f"{1 - leaf:.0e}"), rel_tol=1e-7)
+            return _is_child(leaf) and not (is_round or (isinstance(leaf, float) and leaf == 0))
 
         return self._split(*self.blueprint[:2], self._leaves(), is_child)
 
@@ -168,8 +171,14 @@ class Recipe:
     def __hash__(self) -> int:
         return hash(self.blueprint)
 
+    def as_call(self) -> functools.partial[Any]:
+        """A function that calls the factory again. Pickled, it names nothing else of ours."""
+        factory = self.blueprint.factory
+        call = inspect.BoundArguments(signature_of(factory), self.arguments)  # type: ignore[arg-type]
+        return functools.partial(factory, *call.args, **call.kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).of, (self.blueprint.factory, self.arguments)
+        return self.as_call(), ()
 
     def __repr__(self) -> str:
         parts: list[str] = []

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gradxform.base.compiling import once_per_shape
 from gradxform.base.numerics import (
     dtype_of,
+    has_at_least,
     is_inexact,
     real_dtype,
     safe_sqrt,
@@ -98,7 +99,7 @@ def _groups(leaves: list[Any]) -> Iterator[list[Array]]:
         kind = jax.typeof(leaf)
         alike[(kind.shape, kind.dtype) if kind.sharding.mesh.empty else index].append(leaf)
     for group in alike.values():
-        if jnp.ndim(group[0]) and jnp.size(group[0]) <= _SMALL_LEAF:
+        if jnp.ndim(group[0]) and not has_at_least(group[0], _SMALL_LEAF + 1):
             yield [jax.lax.concatenate(group, 0)]  # However many, they cost little to copy.
         else:
             yield from (group[k : k + _JOINED] for k in range(0, len(group), _JOINED))

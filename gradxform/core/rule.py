@@ -1,93 +1,151 @@
-"""The lifter: from the mathematics of one array to an `(init, update)` pair on trees."""
+"""A rule: the mathematics of one array, and all that is known about it."""
 
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, require_state
-from gradxform.base.compiling import once_per_shape
-from gradxform.base.numerics import safe_increment, zero_count
-from gradxform.base.settings import settings
-from gradxform.base.trees import bare, gradient_point, is_box, shape_of
-from gradxform.base.types import Array, EmptyState, GradientTransformation, Tree
-from gradxform.core.passes import Pass
-from gradxform.core.walk import Leafwise, Plan, walk
-from gradxform.storage.packing import Packing
+from gradxform.base.checks import Refusal
+from gradxform.base.numerics import (
+    bounded,
+    cast,
+    is_inexact,
+    real_dtype,
+    square_limit,
+    working_dtype,
+)
+from gradxform.base.rounding import Noise
+from gradxform.base.trees import require_params
+from gradxform.base.types import Array, EmptyState, Mask
+from gradxform.jaxpr import is_elementwise
 from gradxform.storage.slots import Slot
 
+_LEAF_KEYWORDS = ("param", "scalars", "t", "path", "key")
+_STEP_KEYWORDS = ("state", "leaves")
 
-def lift(
-    rule: Callable[..., Any],
-    state: type[Any] = EmptyState,
-    *,
-    scalars: Callable[[Any], Any] | None = None,
-    counter: str = "count",
-    **slots: Slot,
-) -> GradientTransformation:
-    """Turn a rule for one array into a transformation of trees.
 
-    The lifter walks the trees, skips `None` and integer leaves, checks shapes, computes in at
-    least float32, counts steps, and creates state sharded like the parameters.
+def keywords_of(function: Callable[..., Any] | None) -> dict[str, bool]:
+    """The keywords that a rule, or its `scalars`, asks for, and whether it must have each."""
+    parameters = inspect.signature(function).parameters.values() if function else ()
+    return {
+        each.name: each.default is each.empty
+        for each in parameters
+        if each.name in ("param", "scalars")
+        or (each.kind is each.KEYWORD_ONLY and (each.default is each.empty or each.default is None))
+    }
 
-    Args:
-        rule: `rule(g, *slots)` returns `(update, *new_slots)`, or just the update if there are no
-            slots. If it has a keyword `param`, it gets the parameter; if `scalars`, those.
-        state: A `NamedTuple` with a field for each slot and, to count steps, one more.
-        scalars: Works out what all leaves share, once a step, from the step number `t`. That is 1
-            at the first update, and `None` if `state` has no count.
-        counter: The name of the field that counts steps.
-        **slots: The rule's slots, in the order that it takes them.
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """What `lift` was given. The walk reads it, and nothing changes it.
+
+    Attributes:
+        function: The rule itself. It and the next six are the arguments of `lift`.
+        mask: The leaves that it applies to, if it has no slots; by default, all.
+        name: The factory that made it, for refusals.
+        given: The keywords of `function` at one step, in the copy that the walk makes for it.
+        noise: Likewise, that step's noise for rounding its slots.
     """
-    if set(state._fields) - {counter} != set(slots):
-        raise Refusal(
-            f"{state.__name__} has the fields {state._fields}, but the slots are {tuple(slots)}. "
-            f"Give `lift` one `Slot` for each field but `{counter}`."
-        )
-    counts = counter in state._fields
 
-    def pack(values: dict[str, Tree], count: Array | None) -> Any:
-        return state(**values, **({counter: count} if counts else {}))
+    function: Callable[..., Any]
+    state: type[Any] = EmptyState
+    slots: dict[str, Slot] = dataclasses.field(default_factory=dict)
+    scalars: Callable[..., Any] | None = None
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    counter: str = "count"
+    seed: Any = None
+    mask: Mask = None
+    name: str = ""
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)
+    noise: Noise | None = None
 
-    def init(params: Tree) -> Any:
-        params = gradient_point(params)
-        if slots and settings().packs:
-            packing = Packing(params)
-            if packing.suits(Pass(rule, slots, scalars=scalars and scalars(zero_count() + 1))):
-                params = packing.pack(params)
-        values = {key: _first_values(slot, params) for key, slot in slots.items()}
-        return pack(values, zero_count())
+    @functools.cached_property
+    def keywords(self) -> dict[str, bool]:
+        """Those of `function`."""
+        return keywords_of(self.function)
 
-    def plan(old: Any) -> Plan:
-        require_state(old, state)
-        count = safe_increment(getattr(old, counter)) if counts else None
-        values = {key: getattr(old, key) for key in slots}
-        one = Pass(rule, slots, values, scalars(count) if scalars else None, count)
-        return Plan([one], lambda: pack(one.values, count))
+    @functools.cached_property
+    def step_keywords(self) -> dict[str, bool]:
+        """Those of `scalars`."""
+        return keywords_of(self.scalars)
 
-    return GradientTransformation(init, Leafwise(plan))
+    @property
+    def measures(self) -> bool:
+        """Whether it needs sums over all leaves before it can treat the first."""
+        return "leaves" in self.step_keywords
+
+    @property
+    def extra_names(self) -> dict[str, bool]:
+        """The extra arguments of `update` that it takes, and whether it must have each."""
+        own = {k: v for k, v in self.keywords.items() if k not in _LEAF_KEYWORDS}
+        return own | {k: v for k, v in self.step_keywords.items() if k not in _STEP_KEYWORDS}
+
+    def is_elementwise(self, shapes: Any, dtype: Any, mirrored: bool = False) -> bool:
+        """Whether it gives the same result on any selection of a leaf's entries.
+
+        `mirrored` says that each slot has been seen to have the leaf's shape.
+        """
+        if not (mirrored or all(slot.mirrors_param for slot in self.slots.values())):
+            return False
+        if self.keywords.keys() & {"path", "key"}:
+            return False
+        if any(getattr(scalar, "ndim", 0) for scalar in jax.tree.leaves(self.given)):
+            return False
+
+        def probe(x: Array) -> Any:
+            return self.compute(x, x, [x.real if s.is_unsigned else x for s in self.slots.values()])
+
+        return is_elementwise(probe, [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes])
+
+    def compute(self, g: Any, p: Any, old: list[Any], **own: Any) -> list[Any]:
+        """The update and the new slots of one leaf. `own` may hold its `path` and `key`."""
+        dtype = working_dtype(g, p, *jax.tree.leaves(old))
+        old, keywords = jax.tree.map(functools.partial(_at_precision, dtype), (old, self.given))
+        keywords |= {name: own[name] for name in own.keys() & self.keywords}
+        if "param" in self.keywords:
+            keywords["param"] = cast(require_params(p), dtype)
+        g, inputs = self.capped(cast(g, dtype), old)
+        result = self.function(g, *inputs, **keywords)
+        results = list(result) if self.slots and isinstance(result, tuple | list) else [result]
+        if len(results) != 1 + len(self.slots) or isinstance(results[0], tuple):
+            count = len(result) if isinstance(result, tuple | list) else 1
+            raise Refusal(
+                f"the rule must return {', '.join(['the update', *self.slots])}, in that order, "
+                f"but returned {count} value{'s' * (count != 1)}."
+            )
+        got, expected = jax.tree.map(jnp.shape, (results, [g, *old]))
+        if got != expected:
+            raise Refusal(
+                f"the update and state came out with shapes {got}, not {expected}. Check that the "
+                "state is this model's, and use `jax.vmap` to sweep a hyperparameter."
+            )
+        return [cast(results[0], dtype), *results[1:]]
+
+    def capped(self, g: Array, old: list[Any]) -> tuple[Array, list[Any]]:
+        """Cap the gradient, so that no finite one overflows the state. Infinity still shows."""
+        for k, (slot, value) in enumerate(zip(self.slots.values(), old, strict=True)):
+            if getattr(value, "shape", None) == g.shape and not slot.is_constant:
+                is_squared = any(slot.squares for slot in self.slots.values())
+                limit = square_limit(g) ** (1 if is_squared else 2)
+                # Infinity enters as NaN through a slot, whose kernel reads the gradient anyway.
+                nan = 0 * g.real + 0 * g.imag if jnp.iscomplexobj(g) else 0 * g
+                return bounded(g, limit), [*old[:k], value + nan, *old[k + 1 :]]
+        return g, old  # Smaller slots come from reductions, which the rule must cap itself.
 
 
-def _first_values(slot: Slot, params: Tree) -> Tree:
-    first = once_per_shape(lambda p: slot.compressed(slot.first_value(p)))
-
-    def keeping_box(node: Any) -> Tree:
-        """A box's metadata names the parameter's axes, so stays only on an array with those."""
-        value = jax.tree.map(first, node)
-        return (
-            bare(value) if is_box(node) and shape_of(bare(value)) != shape_of(bare(node)) else value
-        )
-
-    if slot.mirrors_param:
-        return jax.tree.map(first, params)
-    return jax.tree.map(keeping_box, params, is_leaf=is_box)
+def _at_precision(dtype: Any, x: Any) -> Any:
+    if not (isinstance(x, jax.Array) and is_inexact(x)):
+        return x
+    return cast(x, dtype if jnp.iscomplexobj(x) else real_dtype(dtype))
 
 
-def map_updates(rule: Callable[..., Array], updates: Tree, params: Tree, scalars: Any) -> Tree:
-    """Apply a rule without slots, whose scalars depend on more than the step."""
-    return walk([Pass(rule, scalars=scalars)], updates, params)
-
-
-def checked_updates(updates: Tree, params: Tree) -> Tree:
-    """The updates in working precision, checked against the parameters if those are given."""
-    return map_updates(lambda g: g, updates, params, None)
+def missing_argument(name: str) -> Refusal:
+    """The refusal of a call that lacks an extra argument."""
+    return Refusal(
+        f"needs `{name}`: call `update(grads, state, params, {name}=...)`. Inside one of Optax's "
+        "wrappers, which drop extra arguments for other libraries, use `to_optax(tx)`."
+    )

@@ -1,222 +1,206 @@
 """One walk over the leaves, applying several rules to each.
 
 Neighbouring rules in a chain share a walk, and leaves of one shape share a trace, so tracing
-costs one call per leaf however long the chain is.
+costs one call for each leaf however long the chain is.
 """
 
-import contextlib
-import contextvars
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, blaming
+from gradxform.base.checks import blaming, require, require_parts, require_state
 from gradxform.base.compiling import is_compiling, once_per_shape
+from gradxform.base.keys import split_key
 from gradxform.base.labels import leaf_mask
+from gradxform.base.numerics import is_inexact, safe_increment, successor
+from gradxform.base.rounding import Noise
 from gradxform.base.settings import settings
-from gradxform.base.trees import Leaves, gradient_point, is_trained, require_shape
-from gradxform.base.types import Array, Tree
-from gradxform.core.passes import Pass
-from gradxform.jaxpr import current_trace as get_opaque_trace_state
-from gradxform.jaxpr import has_large_leaves, recomputing
-from gradxform.storage.blocks import in_isolation
+from gradxform.base.trees import Leaves, gradient_point, slash_paths
+from gradxform.base.types import Array, EmptyState, Tree
+from gradxform.core.branching import where_open
+from gradxform.core.counts import own_part, with_own_part
+from gradxform.core.leaf import Leaf, step_leaf
+from gradxform.core.rule import Rule, missing_argument
+from gradxform.core.totals import AllLeaves
+from gradxform.jaxpr import computed_after, may_rewrite
+from gradxform.storage.blocks import as_blocks
 from gradxform.storage.packing import Packing
-from gradxform.storage.slots import is_rounded, is_stored_array
-from gradxform.storage.sparse import is_sparse
-
-_Row: TypeAlias = tuple[Any, list[Any]]
+from gradxform.storage.slots import any_rounded
+from gradxform.storage.sparse import stored_values
 
 
-class Plan(NamedTuple):
-    """The passes of one update, and a function that gives the next state once they have run."""
+def walk(
+    rules: Any, updates: Tree, state: Any, params: Tree, extra: dict[str, Any], gate: Any = None
+) -> tuple[Tree, Any]:
+    """The update of a stage whose `rules` are nested as its `state` is.
 
-    passes: list[Pass]
-    next_state: Callable[[], Any]
-
-    @classmethod
-    def joined(cls, plans: Sequence["Plan"]) -> "Plan":
-        """The plans in order, with the tuple of their states."""
-        passes = [one for plan in plans for one in plan.passes]
-        return cls(passes, lambda: tuple(plan.next_state() for plan in plans))
-
-
-@dataclasses.dataclass(frozen=True)
-class Leafwise:
-    """An `update` that treats each leaf on its own, given as a function from state to plan."""
-
-    plan: Callable[[Any], Plan]
-    takes_sparse_rows = True  # Each rule is asked in turn.
-
-    def __call__(self, updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        plan = self.plan(state)
-        return walk(plan.passes, updates, params), plan.next_state()
-
-
-class Gate(NamedTuple):
-    """A traced condition under which slots change, and the new slots that have obeyed it, by id."""
-
-    is_open: Array
-    obeyed: dict[int, Any]
-
-
-_gate = contextvars.ContextVar[Gate | None]("gate", default=None)
-
-
-@contextlib.contextmanager
-def gated(is_open: Array | None) -> Iterator[dict[int, Any]]:
-    """Inside, rules change their slots only if `is_open`, which takes no copy of them.
-
-    It yields the gate's `obeyed`. `None` removes any gate.
+    Where `gate` is false, the state stays as it is, and the updates are not to be used.
     """
-    outer, obeyed = _gate.get(), dict[int, Any]()
-    if is_open is not None and outer is not None:
-        is_open &= outer.is_open
-    token = _gate.set(None if is_open is None else Gate(is_open, obeyed))
-    try:
-        yield obeyed
-    finally:
-        _gate.reset(token)
+    pairs, new = list(_pairs(rules, state)), list[Any]()
+    # A rule that measures the whole tree has to wait until those before it have treated every leaf.
+    starts = [k for k, (rule, _) in enumerate(pairs) if k == 0 or rule.measures]
+    for start, end in itertools.pairwise([*starts, len(pairs)]):
+        started = [begin_step(*pair, updates, params, extra, gate) for pair in pairs[start:end]]
+        updates, own = _walk_packed(started, updates, params, gate)
+        new += (
+            with_own_part(old, x, gate) for (_, old), x in zip(pairs[start:], own, strict=False)
+        )
+    return updates, _nested(rules, state, iter(new))
 
 
-_in_place_trace = contextvars.ContextVar[Any]("in_place_trace", default=None)
+def _pairs(rules: Any, state: Any) -> Iterator[tuple[Rule, Any]]:
+    """Each rule with its part of the state."""
+    if isinstance(rules, Rule):
+        yield rules, state
+    elif rules:
+        require_parts(state, len(rules))
+        for rule, part in zip(rules, state, strict=True):
+            yield from _pairs(rule, part)
 
 
-def in_place(update: Callable[..., tuple[Tree, Any]]) -> Callable[..., tuple[Tree, Any]]:
-    """Spare the temporaries of an `update` that sums over, or reuses, the results of a walk.
-
-    Of several in one trace, the outermost does the work, since it sees where the updates come from.
-    """
-
-    @functools.wraps(update)
-    def call(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        is_outermost = get_opaque_trace_state() != _in_place_trace.get()
-        if not (is_compiling() and is_outermost and has_large_leaves(updates)):
-            return update(updates, state, params, **extra)
-        gate, have_obeyed = _gate.get(), list[bool]()
-        obeyed = gate.obeyed if gate else {}
-
-        def traced() -> tuple[Tree, Any]:
-            token = _in_place_trace.set(get_opaque_trace_state())
-            try:
-                steps, new = update(updates, state, params, **extra)
-            finally:
-                _in_place_trace.reset(token)
-            have_obeyed.extend(obeyed.pop(id(x), None) is not None for x in jax.tree.leaves(new))
-            return steps, new
-
-        steps, new = recomputing(traced, state)
-        obeyed.update((id(x), x) for x in itertools.compress(jax.tree.leaves(new), have_obeyed))
-        return steps, new
-
-    call.is_in_place = True  # type: ignore[attr-defined]
-    return call
+def _nested(rules: Any, state: Any, parts: Iterator[Any]) -> Any:
+    """`state`, with the next of `parts` for each rule."""
+    if isinstance(rules, Rule):
+        return next(parts)
+    nested = [_nested(rule, part, parts) for rule, part in zip(rules, state or (), strict=False)]
+    return getattr(state, "_make", type(state))(nested) if rules else state
 
 
-def walk(passes: list[Pass], updates: Tree, params: Tree) -> Tree:
-    """Run `passes` on every leaf of `updates`."""
-    if not any(one.measure for one in passes[1:]):
-        return _walks(passes, updates, params)
+def begin_step(
+    rule: Rule, state: Any, updates: Tree, params: Tree, extra: dict[str, Any], gate: Any
+) -> tuple[Rule, Any]:
+    """Work out what all leaves share: the rule with its keywords, and its state but for slots."""
+    with blaming(rule.name):
+        old, count = own_part(state)
+        if rule.state._fields:
+            require_state(old, rule.state)
+        for name, is_needed in rule.extra_names.items():
+            if is_needed and name not in extra:
+                raise missing_argument(name)
+        changes, t = {}, None
+        if rule.counter in rule.state._fields:
+            changes[rule.counter] = t = count = safe_increment(getattr(old, rule.counter))
+        given = extra | {"t": t, "scalars": None, "state": old}
+        if rule.seed is not None:
+            changes["rng_key"], (given["key"],) = split_key(old.rng_key, rule.seed, 1)
+        if rule.measures:
+            given["leaves"] = AllLeaves(rule, old, updates, params)
+        if rule.scalars is not None:
+            result = rule.scalars(t, **{k: given[k] for k in given.keys() & rule.step_keywords})
+            given["scalars"], shared = result if "state" in rule.step_keywords else (result, {})
+            for name, value in shared.items():
+                require(name in rule.shared, f"`scalars` set {name!r}, which is not in `shared`.")
+                changes[name] = successor(value, getattr(old, name))
+            if rule.measures and rule.slots:
+                given["scalars"] = _after(changes, given["scalars"])
+    noise, slots = None, [getattr(old, name) for name in rule.slots]
+    if any_rounded(slots) and count is not None:
+        noise = Noise.fresh(count)
+    elif any_rounded(slots):  # State from another library, or an earlier release.
+        arrays = jax.tree.leaves((slots, Leaves(stored_values(updates)).trained(None)))
+        noise = Noise.from_data(arrays)
+    changes = {name: where_open(gate, x, getattr(old, name)) for name, x in changes.items()}
+    keywords = {name: given[name] for name in given.keys() & rule.keywords}
+    return dataclasses.replace(rule, given=keywords, noise=noise), _replaced(old, changes)
 
-    @in_place
-    def update(updates: Tree, _: Any, params: Tree) -> tuple[Tree, Any]:
-        return _walks(passes, updates, params), [list(one.values.values()) for one in passes]
 
-    updates, new = update(updates, [list(one.values.values()) for one in passes], params)
-    for one, values in zip(passes, new, strict=True):
-        one.values = dict(zip(one.values, values, strict=True))
-    return updates
-
-
-def _walks(passes: list[Pass], updates: Tree, params: Tree) -> Tree:
-    """One walk up to each pass that has to measure the whole tree first."""
-    starts = [k for k, one in enumerate(passes) if k == 0 or one.measure]
-    for start, end in itertools.pairwise([*starts, len(passes)]):
-        if measure := passes[start].measure:
-            with blaming(passes[start].name):
-                passes[start].scalars = measure(updates, params)
-        updates = (_packed_walk if settings().packs else _walk)(passes[start:end], updates, params)
-    return updates
+def _after(totals: Tree, scalars: Tree) -> Tree:
+    """`scalars`, but only once the sums are done, so that the step can overwrite what they read."""
+    earlier = [x for x in jax.tree.leaves(totals) if isinstance(x, jax.Array) and is_inexact(x)]
+    if not (earlier and is_compiling() and may_rewrite()):
+        return scalars
+    return jax.tree.map(lambda x: computed_after(earlier, jnp.asarray(x)), scalars)
 
 
-def _packed_walk(passes: list[Pass], updates: Tree, params: Tree) -> Tree:
-    params = gradient_point(params)
+def _replaced(state: Any, changes: dict[str, Any]) -> Any:
+    return state._replace(**changes) if changes else state
+
+
+def suits_packing(rule: Rule, packing: Packing) -> bool:
+    """Whether a rule gives the same result on the packed vectors as on their leaves."""
+    if not packing.groups or rule.mask is not None:
+        return False
+    return all(rule.is_elementwise(*each) for each in packing.shapes())
+
+
+def _walk_packed(
+    started: list[tuple[Rule, Any]], updates: Tree, params: Tree, gate: Any
+) -> tuple[Tree, list[Any]]:
+    """`_walk_leaves`; under `flatten`, on packed vectors for the rules whose slots are packed."""
+    if not settings().packs:
+        return _walk_leaves(started, updates, params, gate)
+    params, states = gradient_point(params), []
     packing = Packing(updates if params is None else params)
-    for is_packed, group in itertools.groupby(passes, packing.suits):
+
+    def is_packed(pair: tuple[Rule, Any]) -> bool:
+        slots = (getattr(pair[1], name) for name in pair[0].slots)
+        return all(map(packing.is_packed, slots)) and suits_packing(pair[0], packing)
+
+    for packs, group in itertools.groupby(started, is_packed):
         run = list(group)
         # Without slots there is nothing to gain: XLA fuses such rules into their neighbours.
-        if is_packed and any(one.slots for one in run):
-            packed = None if params is None else packing.pack(params)
-            updates = packing.unpack(_walk(run, packing.pack(updates), packed))
+        if packs and any(rule.slots for rule, _ in run):
+            point = None if params is None else packing.pack(params)
+            packed, new = _walk_leaves(run, packing.pack(updates), point, gate)
+            updates = packing.unpack(packed)
         else:
-            updates = _walk(run, updates, params)
-    return updates
+            updates, new = _walk_leaves(run, updates, params, gate)
+        states += new
+    return updates, states
 
 
-def _walk(passes: list[Pass], updates: Tree, params: Tree) -> Tree:
-    leaves, gate = Leaves(updates), _gate.get()
-    points = leaves.align_params(params)
-    aligned = []
-    for one in passes:
-        with blaming(one.name):
-            aligned += [
-                leaves.align_state(tree, f"`state.{key}`") for key, tree in one.values.items()
-            ]
-    columns = [column for column, _ in aligned]
-    needs_noise = any(map(is_rounded, jax.tree.leaves(columns, is_stored_array)))
-    masks = [leaf_mask(one.mask, updates, params) for one in passes]
+def _walk_leaves(
+    started: list[tuple[Rule, Any]], updates: Tree, params: Tree, gate: Any
+) -> tuple[Tree, list[Any]]:
+    leaves, rules = Leaves(updates), [rule for rule, _ in started]
+    points, columns, rebuilds = leaves.align_params(params), [], []
+    for rule, state in started:
+        for name in rule.slots:
+            with blaming(rule.name):
+                column, rebuild = leaves.align_state(getattr(state, name), f"`state.{name}`")
+            columns.append(list(map(as_blocks, column)))
+            rebuilds.append(rebuild)
+    masks = [leaf_mask(rule.mask, updates, params) for rule in rules]
+    paths: list[Any] = [None] * len(points)
+    if any("path" in rule.keywords for rule in rules):
+        paths = slash_paths(updates)
+    count = sum(g is not None for g in leaves.values)
+    drawn = {k: rule.given["key"] for k, rule in enumerate(rules) if "key" in rule.given}
+    keys = {k: iter(jax.random.split(key, count)) for k, key in drawn.items()}
+    is_rounded = any(rule.noise for rule in rules)
 
-    def step(chosen: tuple[bool, ...], *leaf: Any) -> _Row:
-        return _step(list(itertools.compress(passes, chosen)), gate and gate.is_open, *leaf)
+    def step(chosen: tuple[int, ...], path: str | None, leaf: Leaf) -> Any:
+        return step_leaf({k: rules[k] for k in chosen}, leaf, path, gate)
 
-    step = once_per_shape(step, static_argnums=0)
+    step = once_per_shape(step, static_argnums=(0, 1))
 
-    rows = []
-    for index, (g, p, *held) in enumerate(zip(leaves.values, points, *columns, strict=True)):
-        try:
-            stream = index if needs_noise else None
-            chosen = tuple(mask is None or mask[index] for mask in masks)
-            update, new = (g, held) if g is None else step(chosen, g, p, stream, held)
-            rows.append([update, *new])
-        except Refusal as refusal:
-            raise refusal.at(leaves.label(index)) from None
-    if gate:
-        gate.obeyed.update((id(x), x) for x in jax.tree.leaves([row[1:] for row in rows]))
+    def treat(g: Any, p: Any, index: int, path: str | None, *held: Any) -> tuple[Any, list[Any]]:
+        if g is None:
+            return g, list(held)
+        chosen = tuple(k for k, mask in enumerate(masks) if mask is None or mask[index])
+        own_keys = {k: next(each) for k, each in keys.items()}
+        return step(chosen, path, Leaf(g, p, list(held), index if is_rounded else None, own_keys))
 
-    structures = [leaves.structure, *(structure for _, structure in aligned)]
-    trees = (each.unflatten(row[k] for row in rows) for k, each in enumerate(structures))
-    updates = next(trees)
-    for one in passes:
-        one.values = {key: next(trees) for key in one.values}
-    return updates
+    rows = leaves.map(treat, points, range(len(points)), paths, *columns)
+    slots = (rebuild(new[k] for _, new in rows) for k, rebuild in enumerate(rebuilds))
+    states = [_replaced(x, {name: next(slots) for name in rule.slots}) for rule, x in started]
+    return leaves.rebuild(update for update, _ in rows), states
 
 
-def _step(passes: list[Pass], gate: Any, g: Any, p: Any, stream: Any, held: list[Any]) -> _Row:
-    """One leaf's update and new slots."""
-    if not is_trained(g, p):
-        return g, held
-    if p is not None:
-        require_shape(g, p, "`params`")
+def map_updates(rule: Any, updates: Tree, params: Tree, scalars: Any = None) -> Tree:
+    """Apply a rule without slots to each trained leaf, with `scalars` from outside."""
+    return walk(Rule(rule, scalars=lambda t: scalars), updates, EmptyState(), params, {})[0]
 
-    def run_all(known: list[Any]) -> _Row:
-        new: list[Any] = []
-        update = g
-        for one in passes:
-            own = slice(len(new), len(new) + len(one.slots))
-            with blaming(one.name):
-                noise = 0 if stream is None else stream + (own.start << 20)
-                update, stored = one.run(update, p, held[own], known[own], noise, gate)
-            new += stored
-        return update, new
 
-    unknown = [None] * len(held)
-    if not is_compiling() or is_sparse(g) or not has_large_leaves(g):
-        return run_all(unknown)
-    known = [
-        in_isolation(lambda k=k: run_all(unknown)[1][k], value) if is_stored_array(value) else None  # type: ignore[misc]
-        for k, value in enumerate(held)
-    ]
-    return recomputing(lambda: run_all(known), held)
+def checked_updates(updates: Tree, params: Tree) -> Tree:
+    """The updates in working precision, checked against the parameters if those are given."""
+    return map_updates(lambda g: g, updates, params)
+
+
+def multiply(g: Array, *, scalars: Any) -> Array:
+    """The rule of a stage that multiplies every leaf by one factor."""
+    return scalars * g

@@ -4,12 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradxform.base.trees import numeric_part
+from gradxform.base.boxes import unboxed
+from gradxform.base.labels import showing_part_of
+from gradxform.base.trees import gradient_point, numeric_part
 from gradxform.base.types import GradientTransformation, Tree
-from gradxform.core.pair import stage
+from gradxform.core.pair import Recorded, stage
+from gradxform.core.roles import trained_paths
 from gradxform.core.schedule import RecordedSchedule
-from gradxform.core.visits import Visit, survey
+from gradxform.core.traits import Member, Stage
+from gradxform.inspection.opening import holds_transformations, inputs_of, members_of
 from gradxform.inspection.table import Table
 
 
@@ -19,44 +24,60 @@ def describe(tx: GradientTransformation, params: Tree, *, max_leaves: int = 3) -
     Nothing is allocated, and `params` may be abstract. The result shows as text in a terminal and
     as a table in a notebook. A stage that touches only some leaves names up to `max_leaves`.
     """
-    root = survey(stage(tx).init, numeric_part(params))
-    rows = [
-        [
-            "  " * depth + visit.name,
-            _hyperparameters(visit),
-            _leaves(_touched(visit), len(root.paths), max_leaves),
-            f"{visit.state_bytes:,}",
+    params = unboxed(jax.eval_shape(lambda tree: tree, numeric_part(params)))
+    state = _first_state(stage(tx), params)
+    total = len(trained_paths(params))
+    with showing_part_of(gradient_point(params)):
+        rows = [
+            [name, settings, _leaves(paths, total, max_leaves), f"{size:,}"]
+            for name, settings, paths, size in _rows(Member(stage(tx), state), params, 0)
         ]
-        for depth, visit in _shown(root, 0)
-    ]
     return Table(["stage", "hyperparameters", "leaves", "state bytes"], rows, text_columns=3)
 
 
-def _touched(visit: Visit) -> list[str]:
-    """The leaves that it was given, less those that a mask keeps from its only member."""
-    is_mask = len(visit.members) == 1 and "masked" in (visit.name, visit.members[0].name)
-    return _touched(visit.members[0]) if is_mask else visit.paths
+def _rows(member: Member, params: Tree, depth: int) -> Iterator[tuple[str, str, list[str], int]]:
+    """A row for a stage, then those of the stages inside it."""
+    tx, point = member.tx, _abstract_params(member, params)
+    members = _abstract_members(tx, member.state, point)
+    name = tx.name if member.label is None else f"{member.label}: {tx.name}"
+    is_masked = len(members) == 1 and members[0].mask is not None
+    paths = trained_paths(_abstract_params(members[0], point) if is_masked else point)
+    arrays = [leaf for leaf in jax.tree.leaves(member.state) if hasattr(leaf, "dtype")]
+    size = sum(array.size * array.dtype.itemsize for array in arrays)
+    # An optimizer's arguments are shown once, at the stages that they go to.
+    is_opened = len(members) > 1 or holds_transformations(tx.arguments) or not is_masked
+    is_passed_on = len(members) > 1 and not holds_transformations(tx.arguments)
+    yield "  " * depth + name, "" if is_passed_on else _hyperparameters(tx), paths, size
+    for each in members if is_opened else ():
+        yield from _rows(each, point, depth + 1)
 
 
-def _holds_transformations(value: Any) -> bool:
-    nodes = jax.tree.leaves(value, lambda node: hasattr(node, "update") and hasattr(node, "init"))
-    return any(hasattr(node, "init") for node in nodes)
+def _first_state(tx: Stage, params: Tree) -> Any:
+    """Abstract, but for the scalars, which a wrapper may read to make its members."""
+
+    def first_scalars() -> list[Any]:
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), params)  # XLA drops these.
+        return [None if x.shape else x for x in jax.tree.leaves(tx.init(zeros))]
+
+    abstract, structure = jax.tree.flatten(jax.eval_shape(tx.init, params))
+    pairs = zip(abstract, jax.jit(first_scalars)(), strict=True)
+    return jax.tree.unflatten(structure, [x if value is None else value for x, value in pairs])
 
 
-def _shown(visit: Visit, depth: int) -> Iterator[tuple[int, Visit]]:
-    """The visits worth a row. A factory that only returns another stage stands for it."""
-    yield depth, visit
-    while len(visit.members) == 1:
-        is_wrapper = _holds_transformations(visit.arguments) or visit.name == "inject_hyperparams"
-        if is_wrapper and visit.name != "named_chain":
-            break
-        visit = visit.members[0]
-    for member in visit.members:
-        if member.name != "identity":
-            yield from _shown(member, depth + 1)
+def _abstract_params(member: Member, params: Tree) -> Tree:
+    return jax.eval_shape(lambda tree: inputs_of(member, tree, tree)[1], params)
 
 
-def _hyperparameters(visit: Visit) -> str:
+def _abstract_members(tx: Stage, state: Any, params: Tree) -> list[Member]:
+    """`members_of` for abstract state. A wrapper that declares none shows its arguments."""
+    if tx.traits.members is None:
+        nodes = jax.tree.leaves(tx.arguments, lambda node: hasattr(node, "init"))
+        inside = [stage(node) for node in nodes if isinstance(node, Recorded)]
+        return [Member(each, _first_state(each, params)) for each in inside]
+    return members_of(tx, state, params)
+
+
+def _hyperparameters(tx: Stage) -> str:
     def shown(value: Any) -> str | None:
         if isinstance(value, RecordedSchedule):
             return f"{value.name}(...)"
@@ -66,11 +87,7 @@ def _hyperparameters(visit: Visit) -> str:
             return repr(value)
         return getattr(value, "__name__", None)
 
-    # An optimizer's arguments are shown once, at the stages that they go to.
-    members = [member for _, member in _shown(visit, 0)][1:]
-    if len(members) > 1 and not _holds_transformations(visit.arguments):
-        return ""
-    texts = {name: shown(value) for name, value in (visit.arguments or {}).items()}
+    texts = {name: shown(value) for name, value in (tx.arguments or {}).items()}
     return ", ".join(f"{name}={text}" for name, text in texts.items() if text)
 
 

@@ -1,127 +1,114 @@
 """Reading the learning rate, and the size of the update after each stage."""
 
 import collections
-import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, blaming, require
-from gradxform.base.numerics import value_at
-from gradxform.base.trees import numeric_part
+from gradxform.base.boxes import unboxed
+from gradxform.base.checks import blaming, require
+from gradxform.base.labels import showing_part_of
+from gradxform.base.trees import gradient_point, numeric_part
 from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.pair import Recorded, stage
+from gradxform.core.pair import stage
 from gradxform.core.reductions import global_norm
-from gradxform.transforms.scaling import ScaleByScheduleState
-from gradxform.wrappers.injectable import as_stateful
-
-# Where a wrapper keeps the state of the transformation inside it.
-_INNER_FIELDS = (
-    "inner_state",
-    "inner_opt_state",
-    "base_optimizer_state",
-    "fast_state",
-    "opt_state",
-)
-
-
-def _stages(tx: Any, state: Any, opens: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The name, transformation and state of each stage, with nested chains laid end to end."""
-    if not isinstance(tx, Recorded):
-        yield "foreign", tx, state
-        return
-    name, arguments, body = tx.update.name, tx.update.arguments, tx.update.build()
-    if name == "chain":
-        for member, part in zip(arguments["args"], state, strict=True):
-            yield from _stages(member, part, opens)
-    elif name == "named_chain":
-        yield from ((label, member, state[label]) for label, member in arguments["args"])
-    elif isinstance(body, Recorded) and opens(tx, body):
-        yield from _stages(body, state, opens)
-    elif name != "identity":
-        yield name, tx, state
+from gradxform.core.traits import Member, Stage
+from gradxform.inspection.opening import holds_transformations, inputs_of, members_of
 
 
 def stage_norms(
     tx: GradientTransformation, grads: Tree, state: Any, params: Tree = None, **extra: Any
 ) -> dict[str, Array]:
-    """The global norm of the gradient, then of the update after each stage of a chain.
+    """The global norm of the gradient, then of the update after each stage.
 
-    It takes the arguments of `tx.update` and works under `jit`. Optimizers are opened into their
-    stages; a wrapper or a member of a `named_chain` counts as one.
+    It takes the arguments of `tx.update` and works under `jit`. Optimizers and wrappers are opened
+    into their stages, which run as if `grads` were all that they get and none were skipped. A
+    group's stages have its label in front. A member of a `named_chain` counts as one stage.
     """
     updates, params = numeric_part(grads), numeric_part(params)
     norms = collections.OrderedDict(gradient=global_norm(updates))
-    stages = _stages(tx, state, lambda tx, body: body.update.name == "chain")
-    for number, (name, member, part) in enumerate(stages, 1):
-        updates, _ = stage(member).update(updates, part, params, **extra)
-        norms[f"{number} {name}"] = global_norm(updates)
+    with showing_part_of(gradient_point(updates if params is None else params)):
+        rows = _norms(
+            Member(stage(tx), unboxed(state)), unboxed(updates), unboxed(params), extra, ""
+        )
+        for number, (name, norm) in enumerate(rows, 1):
+            norms[f"{number} {name}"] = norm
     return norms
+
+
+def _norms(
+    member: Member, updates: Tree, params: Tree, extra: Any, prefix: str
+) -> Iterator[tuple[str, Array]]:
+    tx, state = member.tx, member.state
+    members = members_of(tx, state, params)
+    for each in members:
+        given, point = inputs_of(each, updates, params)
+        if each.label is not None and tx.traits.in_sequence:
+            updates = each.tx.update(given, each.state, point, **extra)[0]
+            yield f"{prefix}{each.label}", global_norm(updates)
+            continue
+        own = prefix if each.label is None else f"{prefix}{each.label}/"
+        yield from _norms(each, given, point, extra, own)
+        if tx.traits.in_sequence:
+            updates = each.tx.update(given, each.state, point, **extra)[0]
+    if not (members and tx.traits.in_sequence):
+        yield f"{prefix}{tx.name}", global_norm(tx.update(updates, state, params, **extra)[0])
 
 
 def current_learning_rate(tx: GradientTransformation, state: Any) -> Any:
     """The learning rate that the next update will use. It works under `jit`.
 
     Along a chain, this is the product of the learning rate, `scale`, `scale_by_schedule` and
-    `reduce_on_plateau`, without its sign. For a `partition`, it is a dictionary by label.
+    `reduce_on_plateau`, without its sign, and without any factor that a later stage such as Adam's
+    divides away. Prodigy's and Mechanic's estimates are in it. Where groups of leaves have
+    optimizers of their own, it is a dictionary by label.
     """
     with blaming("current_learning_rate"):
-        rate = _rate(tx, state)
+        rate = _rate(stage(tx), unboxed(state), None)
         require(rate is not None, f"found no learning rate in {tx!r}.")
     return jax.tree.map(lambda value: jnp.abs(jnp.asarray(value, float)), rate)
 
 
-def _rate(tx: Any, state: Any) -> Any:
-    def opens(tx: Recorded, body: Recorded) -> bool:
-        return "learning_rate" not in tx.update.arguments
-
-    factors = []
-    for _, member, part in _stages(tx, state, opens):
-        is_whole = member is tx or not isinstance(member, Recorded)
-        factor = _stage_rate(member, part) if is_whole else _rate(member, part)
-        factors += [] if factor is None else [(member, factor)]
-    masked = [member for member, _ in factors if member.update.name == "masked"]
-    groups = [factor for _, factor in factors if isinstance(factor, dict)]
-    if len(groups) > 1 or (masked and len(factors) > 1):
-        raise Refusal("leaves get their rates from several masks. Use one `partition` instead.")
-    common = math.prod(factor for _, factor in factors if not isinstance(factor, dict))
-    if groups:
-        return jax.tree.map(lambda rate: common * rate, groups[0])
-    return common if factors else None
-
-
-def _stage_rate(tx: Any, state: Any) -> Any:
-    require(isinstance(tx, Recorded), f"cannot see inside {type(tx).__name__}: it is not ours.")
-    name, arguments = tx.update.name, tx.update.arguments
-    for key in ("learning_rate", "step_size", "step_size_fn"):
-        if key in arguments:
-            return value_at(arguments[key], callable(arguments[key]) and _count(state))
-    if name == "reduce_on_plateau":
-        return state.scale
-    if name == "partition":
-        parts = arguments["transforms"].items()
-        rates = {key: _rate(part, state.inner_states[key].inner_state) for key, part in parts}
-        return {key: rate for key, rate in rates.items() if rate is not None} or None
-    if name == "inject_hyperparams":
-        (call,), values = arguments["calls"], dict(state.hyperparams)
-        for key, part in state.hyperparams_states.items():
-            values[key] = as_stateful(call.arguments[key])(part)
-        return _rate(call.make({key: values[key] for key in call.injected}), state.inner_state)
-    inner = next((value for value in arguments.values() if hasattr(value, "init")), None)
-    fields = [getattr(state, field) for field in _INNER_FIELDS if hasattr(state, field)]
-    return None if inner is None else _rate(inner, fields[0] if fields else state)
+def _rate(tx: Stage, state: Any, earlier: Any) -> Any:
+    """The rate after `tx`, given that of earlier stages: `None`, a number, or a dictionary."""
+    traits, members = tx.traits, members_of(tx, state, None)
+    require(
+        bool(members) or tx.arguments is not None or traits.yields is not None,
+        f"cannot see inside {tx.name}: it is not ours.",
+    )
+    require(
+        bool(members) or not holds_transformations(tx.arguments) or traits.yields is not None,
+        f"cannot see inside {tx.name}. Build that wrapper with `stage(inner).wrapped(...)`.",
+    )
+    if traits.in_sequence:
+        masks = [each for each in members if _is_masked_rate(each)]
+        require(len(masks) < 2, "leaves get their rates from several masks. Use one `partition`.")
+        for each in members:
+            earlier = _rate(each.tx, each.state, earlier)
+    elif any(each.label is not None for each in members):
+        rates = {x.label: _rate(x.tx, x.state, _group(earlier, x.label)) for x in members}
+        earlier = {label: rate for label, rate in rates.items() if rate is not None} or None
+    elif members:
+        inside = _rate(members[0].tx, members[0].state, earlier)
+        earlier = earlier if inside is None and members[0].mask is not None else inside
+    elif traits.yields in ("direction", "zero"):
+        earlier = None
+    if traits.rate is None:
+        return earlier
+    factor = traits.rate(state)
+    return factor if earlier is None else jax.tree.map(lambda rate: rate * factor, earlier)
 
 
-def _count(state: Any) -> Array:
-    """The count that a schedule in `state` is read at."""
+def _group(rates: Any, label: Hashable) -> Any:
+    if not isinstance(rates, dict):
+        return rates
+    require(label in rates, "leaves get their rates from several partitions. Use one.")
+    return rates[label]
 
-    def counts(node: Any) -> bool:
-        return "count" in getattr(node, "_fields", ()) or hasattr(node, "step_count")
 
-    nodes = [node for node in jax.tree.leaves(state, counts) if counts(node)]
-    own = [n for n in nodes if isinstance(n, ScaleByScheduleState)]
-    require(bool(nodes), "the state holds no step count. Pass the state of this transformation.")
-    node: Any = (own or nodes)[0]
-    return node.step_count - 1 if hasattr(node, "step_count") else node.count
+def _is_masked_rate(member: Member) -> bool:
+    inside = members_of(member.tx, member.state, None)
+    is_masked = len(inside) == 1 and inside[0].mask is not None
+    return is_masked and _rate(member.tx, member.state, None) is not None

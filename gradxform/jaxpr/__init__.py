@@ -1,18 +1,19 @@
 """All that reads or rewrites a trace. Other folders import these names, and no file in here."""
 
 from gradxform.jaxpr.availability import can_read, may_rewrite, without_rewrites
+from gradxform.jaxpr.barriers import computed_after
 from gradxform.jaxpr.dataflow import has_large_leaves
 from gradxform.jaxpr.elementwise import is_elementwise
 from gradxform.jaxpr.lookups import value_and_row_grads
 from gradxform.jaxpr.partitioner import by_first_axis, on_shards
 from gradxform.jaxpr.recompute import recomputing
 from gradxform.jaxpr.replacing import with_results_replaced
-from gradxform.jaxpr.unstable import current_trace, overwritten
+from gradxform.jaxpr.unstable import overwritten
 
 __all__ = [
     "by_first_axis",
     "can_read",
-    "current_trace",
+    "computed_after",
     "has_large_leaves",
     "is_elementwise",
     "may_rewrite",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from gradxform.base.numerics import has_at_least
 from gradxform.base.squares import LARGE_LEAF
 from gradxform.base.types import Tree
 from gradxform.jaxpr.interpreter import evaluate
@@ -126,7 +127,7 @@ def is_sum_of_squares(eqn: Any) -> bool:
 
 
 def _is_large(array: Any) -> bool:
-    return getattr(array, "size", 0) >= LARGE_LEAF
+    return has_at_least(array, LARGE_LEAF)
 
 
 def _primitives(eqn: Any) -> frozenset[str]:

@@ -34,14 +34,6 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def current_trace() -> Any:
-    """A token that is equal for two calls in the same trace. `None` if JAX does not say."""
-    try:
-        return _extension("core").get_opaque_trace_state()
-    except (AttributeError, ImportError, TypeError):
-        return None
-
-
 def overwritten(write: Callable[..., None], array: Any, *operands: Any) -> Any:
     """`array` after `write(array, *operands)`, which gets NumPy views of the CPU's own buffers."""
 

@@ -124,6 +124,7 @@ from gradxform import (
     yogi,
     zero_nans,
 )
+from gradxform.core.counts import ScaleByScheduleState
 from gradxform.losses import (
     cosine_distance,
     cosine_similarity,
@@ -213,7 +214,6 @@ from gradxform.transforms.averaging import EmaState
 from gradxform.transforms.constraining import ZeroNansState
 from gradxform.transforms.monitoring import MonitorState, SnapshotState
 from gradxform.transforms.periodic import ApplyEvery
-from gradxform.transforms.scaling import ScaleByScheduleState
 from gradxform.tree import (
     bias_correction,
     update_infinity_moment,

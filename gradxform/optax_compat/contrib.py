@@ -44,7 +44,7 @@ from gradxform.optimizers.adaptive.ademamix import (
     ScaleBySimplifiedAdEMAMixState,
 )
 from gradxform.optimizers.adaptive.madgrad import MadgradState
-from gradxform.optimizers.curvature.sam import NormalizeState, SAMState
+from gradxform.optimizers.curvature.sam import SAMState
 from gradxform.optimizers.curvature.sophia import HutchinsonState, SophiaState
 from gradxform.optimizers.descent.privacy import DifferentiallyPrivateAggregateState
 from gradxform.optimizers.matrix.galore import GaLoreState
@@ -55,6 +55,7 @@ from gradxform.optimizers.tuning_free.mechanic import MechanicState
 from gradxform.optimizers.tuning_free.momo import MomoAdamState, MomoState
 from gradxform.optimizers.tuning_free.prodigy import DAdaptAdamWState, ProdigyState
 from gradxform.optimizers.tuning_free.schedule_free import ScheduleFreeState
+from gradxform.transforms.clipping import NormalizeState
 from gradxform.transforms.plateau import ReduceLROnPlateauState
 from gradxform.wrappers.complex_parts import SplitRealAndImaginaryState
 

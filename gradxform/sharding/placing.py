@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from gradxform.base.boxes import unboxed
 from gradxform.base.checks import Refusal, blaming, require
-from gradxform.base.labels import unboxed
 from gradxform.base.shards import Split, spec_of, split_of
 from gradxform.base.trees import leaf_paths, numeric_part, structure_of
 from gradxform.base.types import GradientTransformation, Tree
@@ -55,28 +55,6 @@ def state_types(
     with jax.sharding.use_abstract_mesh(mesh):
         jax.eval_shape(trace, placed)
     return found
-
-
-def beside(params: Tree, state: Any) -> Any:
-    """`state`, with whatever was made on one device, such as a count, on the parameters' mesh.
-
-    Left there it would cost a second compilation, and several processes could not save it.
-    """
-
-    def mesh_of(x: Any) -> Any:
-        return getattr(x.sharding, "mesh", None) if _is_concrete(x) else None
-
-    mesh = next(filter(None, map(mesh_of, jax.tree.leaves(params))), None)
-    if mesh is None:
-        return state
-    everywhere = jax.NamedSharding(mesh, jax.P())
-    return jax.tree.map(
-        lambda x: jax.device_put(x, everywhere) if _is_concrete(x) and not x.committed else x, state
-    )
-
-
-def _is_concrete(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
 def _count(names: tuple[str, ...], mesh: Any) -> int:

@@ -9,13 +9,21 @@ import jax.numpy as jnp
 from gradxform.base.checks import Refusal, require
 from gradxform.base.settings import settings, using
 from gradxform.base.shards import Shard, Split, manual_axes, split_of, varying_axes
-from gradxform.base.trees import Leaves, all_numeric, gradient_point, leaf_paths, structure_of
-from gradxform.base.types import GradientTransformation, LookaheadParams, Tree
-from gradxform.core.applying import deliver, is_rounding
+from gradxform.base.trees import (
+    Leaves,
+    all_numeric,
+    for_each_copy,
+    gradient_point,
+    leaf_paths,
+    structure_of,
+)
+from gradxform.base.types import GradientTransformation, Tree
+from gradxform.core.finishing import finished, half_precision_steps
 from gradxform.core.pair import stage, transformation
+from gradxform.core.roles import LeafRole, leaf_roles
 from gradxform.jaxpr import on_shards
 from gradxform.sharding.placing import bare_paths, per_leaf, state_types
-from gradxform.storage.sparse import is_sparse, takes_sparse_rows
+from gradxform.storage.sparse import is_sparse
 
 
 class _Layout:
@@ -38,9 +46,7 @@ class _Layout:
 
     def splits(self, tree: Tree) -> list[Split]:
         """The split of each leaf of a tree like the parameters."""
-        specs = gradient_point(self.specs)
-        if isinstance(tree, LookaheadParams):
-            specs = LookaheadParams(specs, specs)
+        specs = for_each_copy(tree, gradient_point(self.specs))
         pairs = zip(per_leaf(specs, tree, "specs"), jax.tree.leaves(tree), strict=True)
         return [self.split(spec, jnp.ndim(x)) for spec, x in pairs]
 
@@ -105,6 +111,11 @@ class _Layout:
         return structure_of(results).unflatten(values)
 
 
+def _are_leaves_whole() -> bool:
+    """Whether this is outside `shard_map`, or an outer `sharded` has seen to the shards."""
+    return not manual_axes() or settings().shards is not None
+
+
 def _is_shard(node: Any) -> bool:
     return isinstance(node, Shard)
 
@@ -148,16 +159,14 @@ def sharded(inner: GradientTransformation, specs: Tree) -> GradientTransformatio
         all(isinstance(spec, jax.P) for spec in jax.tree.leaves(specs)),
         f"`specs` must be partition specs, such as `jax.P('model')`, but is {specs!r}.",
     )
-    if settings().shards is not None:
-        return inner  # An outer `sharded` has made the leaves whole already.
     member, axes = stage(inner), _named_axes(specs)
 
     def whole_init(params: Tree) -> Any:
-        with using(shards=axes):
+        with using(shards=settings().shards or axes):
             return member.init(params)
 
     def init(params: Tree) -> Any:
-        if not manual_axes():
+        if _are_leaves_whole():
             return whole_init(params)
         layout = _Layout(specs, params, whole_init)
 
@@ -167,10 +176,9 @@ def sharded(inner: GradientTransformation, specs: Tree) -> GradientTransformatio
 
         return layout.run(whole_init, (layout.params,), splits)
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        if not manual_axes():
-            with using(shards=axes):
+        if _are_leaves_whole():
+            with using(shards=settings().shards or axes):
                 return member.update(updates, state, params, **extra)
         model = updates if params is None else params
         require(
@@ -184,9 +192,9 @@ def sharded(inner: GradientTransformation, specs: Tree) -> GradientTransformatio
 
         def step(updates: Tree, state: Any, params: Tree, arrays: Any) -> tuple[Tree, Any]:
             new, state = member.update(updates, state, params, **arrays, **others)
-            if any(map(is_rounding, jax.tree.leaves(state, is_rounding))):
+            if steps := half_precision_steps(member.traits, state, updates, params).inexact:
                 # Rounding noise needs each entry's place in the whole leaf.
-                new = deliver(new, state, params, updates)
+                new = finished(new, state, params, updates, steps)
             require(
                 params is not None or _shapes(new) == _shapes(updates),
                 "needs the parameters for these gradients: call `update(grads, state, params)`.",
@@ -199,4 +207,10 @@ def sharded(inner: GradientTransformation, specs: Tree) -> GradientTransformatio
         point = None if params is None else layout.params
         return layout.run(step, (layout.gradients(updates, "updates"), held, point, arrays), splits)
 
-    return GradientTransformation(init, update)
+    def roles(params: Tree) -> dict[str, LeafRole]:
+        own = leaf_roles(member.traits.yields, params)
+        if _are_leaves_whole():
+            return own
+        return {path: "exact step" if role == "step" else role for path, role in own.items()}
+
+    return member.wrapped(init, update, yields=roles, takes_sparse_rows=True)

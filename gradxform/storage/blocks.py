@@ -5,15 +5,15 @@ from the block's largest. Moving the offset therefore never rounds an entry a se
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.numerics import filled_like
-from gradxform.base.shards import model_axes
+from gradxform.base.shards import spec_of, split_like, split_of
 from gradxform.base.types import Array, Scalar
 
 _BLOCK = 32
@@ -34,26 +34,25 @@ class Int8Blocks(NamedTuple):
     scales: Array
 
 
-def _scales_shape(x: Array) -> tuple[int, ...]:
-    """One scale for about 32 entries along one axis, in blocks that lie within shards."""
-    sharding = jax.typeof(x).sharding
-    # How Auto axes split the array is not known when tracing, so allow for any way.
-    hidden = (*sharding.mesh.auto_axes, *model_axes())
-    unknown = math.prod(sharding.mesh.shape[name] for name in hidden)
+def as_blocks(node: Any) -> Any:
+    """`node` as `Int8Blocks` if it has their fields: a host may hand them back as a mapping."""
+    if isinstance(node, Mapping) and set(node) == set(Int8Blocks._fields):
+        return Int8Blocks(node["codes"], node["scales"])
+    return node
 
-    local = sharding.shard_shape(x.shape) if sharding.mesh.explicit_axes else x.shape
+
+def _scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """One scale for about 32 entries along one axis, whatever mesh the array is on."""
 
     def cost(choice: tuple[int, int]) -> float:
         axis, size = choice
         # Short blocks waste bytes, long ones lose small entries. Sparse rows need the last axis.
-        return max(3 * math.log2(_BLOCK / size), math.log2(size / _BLOCK)) + 3.5 * (
-            axis < x.ndim - 1
-        )
+        misfit = max(3 * math.log2(_BLOCK / size), math.log2(size / _BLOCK))
+        return misfit + 3.5 * (axis < len(shape) - 1)
 
-    lengths = [length // math.gcd(length, unknown) for length in local]
-    choices = [(axis, size) for axis, length in enumerate(lengths) for size in _divisors(length)]
+    choices = [(axis, size) for axis, length in enumerate(shape) for size in _divisors(length)]
     axis, block = min(choices, key=cost)
-    return tuple(size // block if k == axis else size for k, size in enumerate(x.shape))
+    return tuple(size // block if k == axis else size for k, size in enumerate(shape))
 
 
 def _divisors(number: int) -> list[int]:
@@ -66,6 +65,12 @@ def _blocked(x: Array, scales_shape: tuple[int, ...]) -> tuple[Array, int]:
     differing = [k for k, size in enumerate(scales_shape) if size != x.shape[k]]
     axis = differing[0] if differing else x.ndim - 1
     shape = (*scales_shape[: axis + 1], x.shape[axis] // scales_shape[axis], *x.shape[axis + 1 :])
+    sharding = jax.typeof(x).sharding
+    split = split_of(sharding.spec, x.ndim)
+    if scales_shape[axis] % math.prod(sharding.mesh.shape[name] for name in split[axis]):
+        # Explicit axes cut through the blocks, so that axis has to be gathered.
+        whole = spec_of((*split[:axis], (), *split[axis + 1 :]))
+        x = jax.sharding.reshard(x, sharding.update(spec=whole))
     return x.reshape(shape), axis + 1
 
 
@@ -73,16 +78,18 @@ def _value(level: Array) -> Array:
     return jax.lax.bitcast_convert_type(level << _DROPPED, jnp.float32)
 
 
-def encode(x: Array, is_signed: bool, noise: Array, scales_shape: tuple[int, ...]) -> Int8Blocks:
+def encode(
+    x: Array, is_signed: bool, noise: Array, scales_shape: tuple[int, ...], top: int | None = None
+) -> Int8Blocks:
     """Round float32 to codes without bias, given 32 bits of noise per entry.
 
-    One exception: a positive second moment too small for its block is rounded up, never to zero,
-    since steps are divided by it.
+    One exception: an unsigned entry too small for its block is rounded up, never to zero, since
+    steps are divided by it. `top` is the largest code; by default, the largest that a byte holds.
     """
     blocks, axis = _blocked(jax.lax.stop_gradient(x), scales_shape)
     noise = (_blocked(noise, scales_shape)[0] >> (32 - _DROPPED)).astype(jnp.int32)
     bits = jax.lax.bitcast_convert_type(blocks, jnp.int32) & 0x7FFFFFFF
-    top = 127 if is_signed else 255
+    top = top or (127 if is_signed else 255)
     base = jnp.maximum((bits.max(axis, keepdims=True) >> _DROPPED) + 1 - top, 7)
     level = jnp.minimum((bits >> _DROPPED) + ((bits % 2**_DROPPED + noise) >> _DROPPED), _LARGEST)
     if is_signed:
@@ -99,7 +106,7 @@ def encode(x: Array, is_signed: bool, noise: Array, scales_shape: tuple[int, ...
 def filled(like: Array, value: Scalar, is_signed: bool) -> Int8Blocks:
     """`value` everywhere, in the shape and sharding of `like`."""
     one = encode(jnp.full(1, value, jnp.float32), is_signed, jnp.full(1, 2**31, jnp.uint32), (1,))
-    blocks, axis = _blocked(like, _scales_shape(like))
+    blocks, axis = _blocked(like, _scales_shape(like.shape))
     return Int8Blocks(
         filled_like(like.astype(one.codes.dtype), one.codes[0]),
         filled_like(jax.lax.index_in_dim(blocks, 0, axis, False).astype(np.int16), one.scales[0]),
@@ -121,6 +128,6 @@ def in_isolation(compute: Callable[[], Int8Blocks], held: Int8Blocks) -> Int8Blo
 def decode(held: Int8Blocks) -> Array:
     """The float32 values."""
     codes, axis = _blocked(held.codes.astype(jnp.int32), held.scales.shape)
-    base = jnp.expand_dims(held.scales.astype(jnp.int32), axis)
+    base = split_like(jnp.expand_dims(held.scales.astype(jnp.int32), axis), codes)
     size = _value(jnp.where(base < 0, 0x7FC, jnp.where(codes == 0, 0, base + jnp.abs(codes))))
-    return jnp.where(codes < 0, -size, size).reshape(held.codes.shape)
+    return split_like(jnp.where(codes < 0, -size, size).reshape(held.codes.shape), held.codes)

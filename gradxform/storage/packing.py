@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ from gradxform.base.compiling import is_compiling, once_per_shape
 from gradxform.base.numerics import cast, is_inexact, working_dtype
 from gradxform.base.settings import settings
 from gradxform.base.shards import replicated, varying_axes
-from gradxform.base.trees import Leaves, shape_of
+from gradxform.base.trees import Leaves, is_numeric, require_shape, shape_of
 from gradxform.base.types import Array, Tree
+from gradxform.storage.blocks import Int8Blocks, as_blocks
+from gradxform.storage.slots import load
 from gradxform.storage.sparse import is_sparse
 
 _LARGEST_PACKED = 4096
@@ -38,20 +41,25 @@ class Packing:
             sum(leaf is not None for leaf in self.leaves.values)
         ]
 
-    def suits(self, one: Any) -> bool:
-        """Whether a pass gives the same result on the vectors as on their leaves."""
+    def shapes(self) -> Iterator[tuple[list[tuple[int, ...]], str]]:
+        """For each vector, the shapes that a rule must treat alike, and their dtype."""
         for dtype, group in self.groups.items():
             shapes = {shape_of(self.leaves.values[index]) for index in group}
-            if not one.is_elementwise([(2 * _LARGEST_PACKED + 1,), *shapes], dtype):
-                return False
-        return bool(self.groups) and one.mask is None
+            yield [(2 * _LARGEST_PACKED + 1,), *shapes], dtype
+
+    def is_packed(self, slot: Tree) -> bool:
+        """Whether the values of a slot have the packed form."""
+        if not self.is_whole:
+            return isinstance(slot, Mapping) and set(slot) == {"packed", "rest"}
+        vector = as_blocks(slot)
+        vector = vector.codes if isinstance(vector, Int8Blocks) else vector
+        size = sum(math.prod(shape_of(x)) for x in self.leaves.values if x is not None)
+        return is_numeric(vector) and shape_of(vector) == (size,)
 
     def pack(self, tree: Tree) -> Tree:
         """The packed form of a tree with the same leaves."""
         leaves = Leaves(tree)
-        for index, model in enumerate(leaves.align_params(self.leaves.tree)):
-            if shape_of(leaves.values[index]) != shape_of(model) and is_inexact(model):
-                raise Refusal(f"{leaves.label(index)} should have the shape {shape_of(model)}.")
+        leaves.map(_require_fit, leaves.align_params(self.leaves.tree))
         values = leaves.values
         vectors = {}
         for dtype, group in self.groups.items():
@@ -73,12 +81,19 @@ class Packing:
         if self.is_whole:
             vectors, values = dict.fromkeys(self.groups, packed), list(self.leaves.values)
         else:
-            vectors, values = packed["packed"], Leaves(packed["rest"]).values
+            rest = Leaves(self.leaves.rebuild(None for _ in self.leaves.values))
+            vectors, values = packed["packed"], rest.align_state(packed["rest"], "`state`")[0]
         for dtype, group in self.groups.items():
             shapes = [shape_of(self.leaves.values[index]) for index in group]
-            for index, part in zip(group, _split(replicated(vectors[dtype]), shapes), strict=True):
+            vector = replicated(load(as_blocks(vectors[dtype])))
+            for index, part in zip(group, _split(vector, shapes), strict=True):
                 values[index] = part
         return self.leaves.rebuild(values)
+
+
+def _require_fit(leaf: Any, model: Any) -> None:
+    if leaf is not None and is_inexact(model):
+        require_shape(leaf, model, "`params`")
 
 
 def _is_split(x: Any) -> bool:

@@ -2,27 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.base.boxes import boxed_like, content, is_box
 from gradxform.base.checks import Refusal
+from gradxform.base.compiling import once_per_shape
 from gradxform.base.numerics import (
     cast,
     dtype_of,
     filled_like,
+    has_at_least,
     is_inexact,
     is_narrow,
     real_dtype,
     widen,
-    zero_count,
 )
-from gradxform.base.rounding import data_noise, round_to, step_noise
+from gradxform.base.rounding import Noise, narrowed
 from gradxform.base.settings import settings
+from gradxform.base.trees import has_narrow_leaves, is_numeric, shape_of
 from gradxform.base.types import Array, Scalar, Tree
-from gradxform.storage.blocks import Int8Blocks, decode, encode, filled
+from gradxform.storage.blocks import Int8Blocks, as_blocks, decode, encode, filled
 
 _SMALLEST_COMPRESSED = 4096
 
@@ -32,21 +35,25 @@ class Slot:
     """An array of state that a rule keeps for each parameter.
 
     Attributes:
-        start: A number to fill the parameter's shape with, or a function of the parameter that
-            returns the first value, in any shape.
+        start: A number to fill the parameter's shape with, a function of the parameter that
+            returns the first value, in any shape, or `"param"` for a copy of the first parameter
+            that never changes.
         squares: Whether it holds second moments. It is then real, and the rule's gradient is
             capped where its square would overflow (at 1.3e19 in float32), unless no slot has
             the gradient's shape.
         dtype: How it is stored; by default, as the parameter but at least float32. The rule sees
             it in working precision, and narrow storage is rounded without bias.
         exact: Whether the rule needs all its digits, so that `compress_state` must leave it be.
-            A slot whose `start` is a function is left alone too.
+            A slot that does not start from a number is left alone too.
+        magnitudes: Whether it holds sizes that the step is divided by with no root between, as
+            AdaMax's does. It is then real, and int8 never stores it smaller than other slots.
     """
 
-    start: Scalar | Callable[[Array], Tree] = 0.0
+    start: Scalar | Literal["param"] | Callable[[Array], Tree] = 0.0
     squares: bool = False
     dtype: Any = None
     exact: bool = False
+    magnitudes: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.inexact):
@@ -60,30 +67,74 @@ class Slot:
         """Whether it is known to have its parameter's shape."""
         return not callable(self.start)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it keeps its first value."""
+        return isinstance(self.start, str)
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether it is real and never negative."""
+        return self.squares or self.magnitudes
+
     def first_value(self, param: Any) -> Tree:
-        """The slot of one parameter, sharded like it."""
+        """The slot of one parameter, sharded like it, and not compressed."""
         if not is_inexact(param):
             return jnp.zeros_like(param)
         param = widen(param)
-        dtype = real_dtype(param.dtype) if self.squares else param.dtype
+        dtype = real_dtype(param.dtype) if self.is_unsigned else param.dtype
         if self.dtype is not None:
             if dtype.kind == "c" and np.dtype(self.dtype).kind != "c":
                 raise Refusal(f"complex parameters cannot keep state as {np.dtype(self.dtype)}.")
             dtype = self.dtype
+        if isinstance(self.start, str):
+            return jnp.array(param, dtype)
         if callable(self.start):
             return jax.tree.map(lambda x: jnp.array(x, dtype), self.start(param))
         return filled_like(param.real, self.start).astype(dtype)
 
-    def compressed(self, value: Tree) -> Tree:
-        """A first value in the storage that `compress_state` asks for, if this slot gains."""
-        storage = settings().storage
-        if storage is None or self.exact or callable(self.start) or np.ndim(self.start):
+    def first_values(self, params: Tree) -> Tree:
+        """The slot of every parameter, stored as `compress_state` asks, and boxed like it."""
+        first = once_per_shape(lambda param: self._compressed(self.first_value(param)))
+
+        def in_box(node: Any) -> Tree:
+            if not is_box(node):
+                return first(node)
+            if content(node) is None:
+                return node
+            value = first(content(node))
+            # Hosts expect one array in a box, so codes and scales get one each.
+            if is_stored_array(value):
+                return Int8Blocks(*(boxed_like(node, part) for part in value))
+            is_alike = is_numeric(value) and value.shape == shape_of(content(node))
+            return boxed_like(node, value) if is_alike else value
+
+        return jax.tree.map(in_box, params, is_leaf=is_box)
+
+    def _compressed(self, value: Tree) -> Tree:
+        storage, start = settings().storage, self.start
+        if storage is None or self.exact or callable(start) or isinstance(start, str):
             return value
-        if value.size < _SMALLEST_COMPRESSED or value.dtype != np.float32:
+        if np.ndim(start) or value.dtype != np.float32:
             return value
-        if storage == np.int8:
-            return filled(value, self.start, not self.squares)
-        return value.astype(storage)
+        if not has_at_least(value, _SMALLEST_COMPRESSED):
+            return value
+        if storage != np.int8:
+            return value.astype(storage)
+        # Integers cannot carry a derivative from one step to the next.
+        return value if settings().differentiated else filled(value, start, not self.is_unsigned)
+
+    def store(self, value: Array, held: Any, noise: Array | None) -> Any:
+        """`value` in the form of `held`. `noise` is needed if `is_rounded(held)`."""
+        if not is_rounded(held):
+            return cast(value, dtype_of(held))
+        assert noise is not None
+        if not is_stored_array(held):
+            return narrowed(value, held.dtype, noise)
+        # With the range of a signed slot, the smallest divisor is as large as its smallest entry.
+        top = 127 if self.magnitudes else None
+        is_signed = held.codes.dtype == np.int8
+        return encode(cast(value, np.float32), is_signed, noise, held.scales.shape, top)
 
 
 def is_stored_array(node: Any) -> bool:
@@ -96,32 +147,20 @@ def is_rounded(held: Any) -> bool:
     return is_stored_array(held) or is_narrow(dtype_of(held))
 
 
+def any_rounded(slots: Tree) -> bool:
+    """Whether any array of `slots` is stored in fewer than 32 bits."""
+    leaves = jax.tree.leaves(slots, lambda node: is_stored_array(as_blocks(node)))
+    return has_narrow_leaves(leaves) or any(is_stored_array(as_blocks(x)) for x in leaves)
+
+
 def load(held: Any) -> Array:
     """The value of one stored array."""
     return decode(held) if is_stored_array(held) else jnp.asarray(held)
-
-
-def store(
-    value: Array, held: Any, stream: Any = 0, count: Array | None = None, rows: Any = None
-) -> Any:
-    """`value` in the form of `held`. Rounding noise comes from the stream and the step count."""
-    if not is_rounded(held):
-        return cast(value, dtype_of(held))
-    if count is None:
-        noise = data_noise(load(held), value)
-    else:
-        # A fresh stream each step: a slot's change depends on its value, and so on past noise.
-        fresh = jnp.asarray(stream, jnp.uint32) + count.astype(jnp.uint32) * np.uint32(0x2545F491)
-        noise = step_noise(value.shape, fresh, jnp.zeros((), jnp.uint32), rows)
-    if is_stored_array(held):
-        is_signed = held.codes.dtype == np.int8
-        return encode(cast(value, np.float32), is_signed, noise, held.scales.shape)
-    largest = float(jnp.finfo(held.dtype).max)
-    return round_to(jnp.clip(value, -largest, largest), held.dtype, noise).astype(held.dtype)
 
 
 def convert(held: Any, like: Any) -> Any:
     """A stored array in the form of `like`, which may be abstract."""
     if not (is_rounded(held) or is_rounded(like)):
         return jnp.asarray(held, like.dtype)
-    return store(widen(load(held)), like, 0, zero_count())
+    value = widen(load(held))
+    return Slot().store(value, like, Noise.fresh(0).bits(value.shape, 0))

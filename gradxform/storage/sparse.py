@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,14 @@ import numpy as np
 
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import is_narrow, widen
-from gradxform.base.types import Array, Tree
+from gradxform.base.types import Array, OneLeaf, Tree
 from gradxform.storage.row_ids import as_keys, explaining, from_keys
 from gradxform.storage.scattering import add_rows, get_rows, set_rows
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class SparseRows:
+class SparseRows(OneLeaf):
     """A leaf of gradients or updates for a table, of which only some rows are listed.
 
     Rows can be added, subtracted, and multiplied or divided by a number. Arithmetic through
@@ -228,20 +226,6 @@ def stored_values(tree: Tree) -> list[Any]:
     """The leaves of `tree`, with the summed rows in place of each `SparseRows`."""
     leaves = jax.tree.leaves(tree, is_sparse)
     return [leaf.summed().values if is_sparse(leaf) else leaf for leaf in leaves]
-
-
-def takes_sparse_rows(update: F) -> F:
-    """Mark an `update` that handles `SparseRows`. Any other refuses them."""
-    update.takes_sparse_rows = True  # type: ignore[attr-defined]
-    return update
-
-
-def refuse_sparse_rows(update: Any, updates: Tree) -> None:
-    """Refuse if `updates` has a `SparseRows` that `update` would take for two dense arrays."""
-    if not getattr(update, "takes_sparse_rows", False):
-        for path, leaf in jax.tree.leaves_with_path(updates, is_sparse):
-            if is_sparse(leaf):
-                raise dense_only().at(f"`updates{jax.tree_util.keystr(path)}`")
 
 
 def dense_only() -> Refusal:

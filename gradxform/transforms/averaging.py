@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from gradxform.base.checks import Fraction, require
-from gradxform.base.numerics import average_weight, moving_average
+from gradxform.base.numerics import debiased, moving_average
 from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.lift import lift
 from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
 from gradxform.storage.slots import Slot
 
 
@@ -28,16 +28,10 @@ def ema(
         debias: Return `m / (1 - decay^t)`, which makes up for starting at zero, instead of `m`.
         accumulator_dtype: How to store the average; by default, in at least float32.
     """
-
     require(not debias or decay < 1, "with `debias`, `decay` must be under 1.")
 
-    def rule(g: Array, average: Array, *, scalars: Array) -> tuple[Array, Array]:
-        average = moving_average(average, g, decay)
-        return scalars * average if debias else average, average
+    def rule(g: Array, ema: Array, *, t: Array) -> tuple[Array, Array]:
+        ema = moving_average(ema, g, decay)
+        return debiased(ema, decay, t) if debias else ema, ema
 
-    return lift(
-        rule,
-        EmaState,
-        scalars=lambda t: 1 / average_weight(decay, t) if debias else None,
-        ema=Slot(dtype=accumulator_dtype),
-    )
+    return lift(rule, EmaState, yields="average", ema=Slot(dtype=accumulator_dtype))

@@ -1,20 +1,19 @@
 """Limits on the size of updates."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.checks import Finite, NonNegative, require
 from gradxform.base.numerics import safe_sqrt, widen
-from gradxform.base.trees import Leaves
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.chain import init_empty_state
+from gradxform.base.types import Array, EmptyState, GradientTransformation, Scalar
+from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
-from gradxform.core.passes import Pass
-from gradxform.core.reductions import Axes, ScaledNorm, norm, scaled_global_norm, scaled_norm
-from gradxform.core.rule import lift, map_updates
-from gradxform.core.walk import Leafwise, Plan
+from gradxform.core.reductions import Axes, ScaledNorm, norm, scaled_norm
+from gradxform.core.roles import Role, followed_by
+from gradxform.core.totals import AllLeaves
+from gradxform.core.traits import Stage
 from gradxform.transforms.scaling import scale
 
 
@@ -37,13 +36,10 @@ def clip_by_global_norm(max_norm: NonNegative) -> GradientTransformation:
     Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", 2013.
     """
 
-    def measure(updates: Tree, params: Tree) -> Array:
-        return shrinkage(scaled_global_norm(Leaves(updates).trained(params)), max_norm)
+    def scalars(t: None, *, leaves: AllLeaves) -> Array:
+        return shrinkage(leaves.scaled_norm(), max_norm)
 
-    def plan(state: Any) -> Plan:
-        return Plan([Pass(shrink, measure=measure)], lambda: state)
-
-    return GradientTransformation(init_empty_state, Leafwise(plan))
+    return lift(shrink, scalars=scalars, yields="gradient")
 
 
 @transformation
@@ -55,7 +51,7 @@ def clip(max_delta: NonNegative) -> GradientTransformation:
             return shrink(g, scalars=shrinkage(scaled_norm(g, ()), max_delta))
         return jnp.clip(g, -max_delta, max_delta)
 
-    return lift(rule)
+    return lift(rule, yields="gradient")
 
 
 def _unit_axes(x: Array, axis: Axes) -> Axes:
@@ -110,11 +106,28 @@ def adaptive_grad_clip(
         limit = clipping * jnp.maximum(norm(param, axes, keepdims=True), eps)
         return shrink(g, scalars=shrinkage(scaled_norm(g, axes, keepdims=True), limit))
 
-    return lift(rule)
+    return lift(rule, yields="gradient")
 
 
-def _divide(g: Array, *, scalars: ScaledNorm) -> Array:
-    return g * scalars.scale / scalars.value
+class NormalizeState(NamedTuple):
+    """`normalize` remembers nothing."""
+
+
+def _normalizing(factor: Scalar, eps: Scalar, state: type[Any], yields: Role) -> Stage:
+    def scalars(t: None, *, leaves: AllLeaves) -> ScaledNorm:
+        value, unit = leaves.scaled_norm()
+        return ScaledNorm(jnp.where(value + eps * unit == 0, unit, value + eps * unit), unit)
+
+    def rule(g: Array, *, scalars: ScaledNorm) -> Array:
+        return g * scalars.scale * (1 / scalars.value) * factor
+
+    return lift(rule, state, scalars=scalars, yields=yields)
+
+
+@transformation
+def normalize() -> GradientTransformation:
+    """Divide the updates by their joint norm. Zeros stay zeros."""
+    return _normalizing(1.0, 0.0, NormalizeState, "direction")
 
 
 @transformation
@@ -122,12 +135,5 @@ def normalize_by_update_norm(
     scale_factor: Finite = 1.0, eps: NonNegative = 1e-6
 ) -> GradientTransformation:
     """Give the updates a fixed joint norm: `update = scale_factor g / (‖g‖ + eps)`."""
-    last = stage(scale(scale_factor))
-
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        value, unit = scaled_global_norm(Leaves(updates).trained(params))
-        size = value + eps * unit
-        divisor = ScaledNorm(jnp.where(size == 0, unit, size), unit)
-        return last.update(map_updates(_divide, updates, params, divisor), state, params)
-
-    return GradientTransformation(last.init, update)
+    yields = followed_by("direction", stage(scale(scale_factor)).traits.yields, is_rate=False)
+    return _normalizing(scale_factor, eps, EmptyState, "step").declaring(yields=yields)

@@ -5,25 +5,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.boxes import bare
 from gradxform.base.checks import require, require_state
-from gradxform.base.numerics import filled_like, is_inexact, square
-from gradxform.base.trees import Leaves, bare, gradient_point
+from gradxform.base.numerics import is_inexact, square
+from gradxform.base.trees import Leaves, gradient_point
 from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.lift import lift
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import mean, summed
-from gradxform.core.rule import lift, map_updates
+from gradxform.core.traits import Stage
+from gradxform.core.walk import map_updates
 
 
 class ZeroNansState(NamedTuple):
     """For each leaf, whether its last update held a NaN."""
 
     found_nan: Tree
-
-
-@transformation
-def set_to_zero() -> GradientTransformation:
-    """Replace the updates by zeros, which freezes the parameters."""
-    return lift(filled_like)
 
 
 @transformation
@@ -37,7 +34,7 @@ def centralize() -> GradientTransformation:
     def rule(g: Array) -> Array:
         return g - mean(g, tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g
 
-    return lift(rule)
+    return lift(rule, yields="gradient")
 
 
 @transformation
@@ -49,7 +46,7 @@ def keep_params_nonnegative() -> GradientTransformation:
         # The parameter's dtype holds `-p` and 0 exactly, so no later rounding passes either.
         return jnp.where(g < -param, -param, g)
 
-    return lift(rule)
+    return lift(rule, yields="gradient")
 
 
 def _has_nan(g: Array) -> Array:
@@ -78,6 +75,6 @@ def zero_nans() -> GradientTransformation:
             _has_nan(g) if is_inexact(g) else jax.tree.map(jnp.zeros_like, flag)
             for g, flag in zip(leaves.values, flags, strict=True)
         )
-        return map_updates(_without_nans, updates, params, None), ZeroNansState(found)
+        return map_updates(_without_nans, updates, params), ZeroNansState(found)
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="gradient")

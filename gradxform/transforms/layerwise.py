@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from gradxform.base.checks import NonNegative, Positive
 from gradxform.base.numerics import square, square_limit
 from gradxform.base.types import Array, GradientTransformation, Scalar
+from gradxform.core.lift import lift
 from gradxform.core.pair import transformation
 from gradxform.core.reductions import ScaledNorm, norm, rms, scaled_norm
-from gradxform.core.rule import lift
 from gradxform.transforms.clipping import shrink, shrinkage
 
 
@@ -29,19 +29,19 @@ def clip_by_block_rms(threshold: NonNegative) -> GradientTransformation:
 
     Shazeer and Stern, "Adafactor: adaptive learning rates with sublinear memory cost", 2018.
     """
-    return lift(lambda g: shrink(g, scalars=block_shrinkage(g, threshold)))
+    return lift(lambda g: shrink(g, scalars=block_shrinkage(g, threshold)), yields="gradient")
 
 
 @transformation
 def scale_by_param_block_norm(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Multiply each leaf by the norm of its parameter, or by `min_scale` if that is larger."""
-    return lift(lambda g, *, param: g * jnp.maximum(norm(param), min_scale))
+    return lift(lambda g, *, param: g * jnp.maximum(norm(param), min_scale), yields="gradient")
 
 
 @transformation
 def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransformation:
     """Multiply each leaf by its parameter's root mean square, or by `min_scale` if larger."""
-    return lift(lambda g, *, param: g * jnp.maximum(rms(param), min_scale))
+    return lift(lambda g, *, param: g * jnp.maximum(rms(param), min_scale), yields="gradient")
 
 
 def trusted(
@@ -73,5 +73,6 @@ def scale_by_trust_ratio(
     You, Gitman and Ginsburg, "Large batch training of convolutional networks", 2017.
     """
     return lift(
-        lambda g, *, param: trusted(g, scaled_norm(g), param, min_norm, trust_coefficient, eps)
+        lambda g, *, param: trusted(g, scaled_norm(g), param, min_norm, trust_coefficient, eps),
+        yields="direction",
     )

@@ -13,6 +13,7 @@ from gradxform.base.numerics import dtype_of, widen
 from gradxform.base.trees import gradient_point
 from gradxform.base.types import EmptyState, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
+from gradxform.core.traits import Stage
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.functions import stateless, widened
 
@@ -58,7 +59,7 @@ def snapshot(measure_name: str, measure: Measure) -> GradientTransformation:
         measured = {measure_name: measure(widened(updates))}
         return updates, SnapshotState(_kept(measured, state.measurement))
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="gradient")
 
 
 @transformation
@@ -131,7 +132,7 @@ def _monitor(measures: Mapping[str, Any]) -> GradientTransformation:
             states.append(new)
         return updates, MonitorState(measurements, tuple(states))
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="gradient")
 
 
 _monitor.__name__ = "monitor"  # For `repr` and refusals. Pickle uses `__qualname__`.

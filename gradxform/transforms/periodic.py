@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from gradxform.base.checks import Count, require_state
 from gradxform.base.numerics import bounded_sum, is_inexact
 from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.lift import lift
 from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.core.traits import Stage
 from gradxform.storage.slots import Slot
 
 
@@ -31,7 +32,7 @@ def apply_every(k: Count = 1) -> GradientTransformation:
         total = bounded_sum(total, g)
         return jnp.where(scalars, total, 0), total
 
-    summing = lift(rule, ApplyEvery, scalars=lambda t: t >= k, grad_acc=Slot())
+    summing = lift(rule, ApplyEvery, scalars=lambda t: t >= k, grad_acc=Slot(exact=True))
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         require_state(state, ApplyEvery)
@@ -42,4 +43,4 @@ def apply_every(k: Count = 1) -> GradientTransformation:
         updates, new = summing.update(updates, ApplyEvery(state.count, totals), params)
         return updates, new._replace(count=jnp.where(new.count >= k, 0, new.count))
 
-    return GradientTransformation(summing.init, update)
+    return Stage(summing.init, update, yields="average")

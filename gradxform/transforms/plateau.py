@@ -17,8 +17,8 @@ from gradxform.base.checks import (
 from gradxform.base.numerics import cast, dtype_of, real_dtype, working_dtype, zero_count
 from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import transformation
-from gradxform.core.rule import map_updates
-from gradxform.transforms.scaling import multiply
+from gradxform.core.traits import Stage
+from gradxform.core.walk import map_updates, multiply
 
 Factor: TypeAlias = Annotated[Scalar, Domain("a number in (0, 1)", lambda x: (x > 0) & (x < 1))]
 
@@ -95,4 +95,6 @@ def reduce_on_plateau(
         )
         return map_updates(multiply, updates, params, state.scale), state
 
-    return GradientTransformation(init, update)
+    return Stage(
+        init, update, yields="gradient", rate=lambda state: state.scale, takes_sparse_rows=True
+    )

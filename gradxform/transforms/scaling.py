@@ -1,80 +1,63 @@
 """Step sizes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 
-from gradxform.base.checks import Finite, Rate, require, require_state
-from gradxform.base.numerics import safe_increment, zero_count
-from gradxform.base.types import Array, EmptyState, GradientTransformation, Schedule, Tree
-from gradxform.core.applying import RoundingState, has_narrow_leaves
+from gradxform.base.checks import Finite, Rate, require
+from gradxform.base.compiling import evaluating_now
+from gradxform.base.types import GradientTransformation, Scalar, Schedule, Tree
 from gradxform.core.chain import identity
+from gradxform.core.counts import ScaleByScheduleState
+from gradxform.core.lift import lift
 from gradxform.core.pair import transformation
-from gradxform.core.passes import Pass
-from gradxform.core.walk import Leafwise, Plan
-
-
-class ScaleByScheduleState(NamedTuple):
-    """The number of updates made."""
-
-    count: Array  # type: ignore[assignment]
-
-
-class _CountAndRounding(NamedTuple):
-    count: Array  # type: ignore[assignment]
-    rounding: RoundingState
-
-
-class RoundingScheduleState(_CountAndRounding, ScaleByScheduleState):  # type: ignore[misc]
-    """`ScaleByScheduleState` for half-precision parameters."""
-
-
-def multiply(g: Array, *, scalars: Any) -> Array:
-    """The rule of a stage that multiplies every leaf by one factor."""
-    return scalars * g
-
-
-def _counted(rounding: RoundingState, factor: Any) -> RoundingState:
-    return RoundingState(rounding.descents + jnp.any(factor < 0).astype(jnp.int32))
+from gradxform.core.roles import LeafRole, Role, leaf_roles
+from gradxform.core.traits import Stage
+from gradxform.core.walk import multiply
 
 
 @transformation
 def scale(step_size: Finite) -> GradientTransformation:
-    """Multiply the updates by `step_size`, which is negative for descent."""
+    """Multiply the updates by `step_size`, which is negative for descent.
 
-    def init(params: Tree) -> Any:
-        return RoundingState(zero_count()) if has_narrow_leaves(params) else EmptyState()
-
-    def plan(state: Any) -> Plan:
-        if isinstance(state, RoundingState):
-            state = _counted(state, step_size)
-        return Plan([Pass(multiply, scalars=step_size)], lambda: state)
-
-    return GradientTransformation(init, Leafwise(plan))
+    On a plain gradient, a positive factor leaves a gradient. To ascend with it, use
+    `scale_by_learning_rate(rate, flip_sign=False)`, whose result is rounded as a step.
+    """
+    return _fixed(step_size).declaring(yields=_role_of([step_size]))
 
 
-def _scheduled(schedule: Schedule, sign: int) -> GradientTransformation:
-    def init(params: Tree) -> Any:
-        if has_narrow_leaves(params):
-            return RoundingScheduleState(zero_count(), RoundingState(zero_count()))
-        return ScaleByScheduleState(zero_count())
+def _scheduled(schedule: Schedule, sign: int) -> Stage:
+    tx = lift(
+        multiply, ScaleByScheduleState, scalars=lambda t: sign * schedule(t - 1), yields="step"
+    )
+    return tx.declaring(rate=lambda state: schedule(state.count))
 
-    def plan(state: Any) -> Plan:
-        require_state(state, ScaleByScheduleState)
-        factor, count = sign * schedule(state.count), safe_increment(state.count)
-        new: Any = ScaleByScheduleState(count)
-        if isinstance(state, RoundingScheduleState):
-            new = RoundingScheduleState(count, _counted(state.rounding, factor))
-        return Plan([Pass(multiply, scalars=factor)], lambda: new)
 
-    return GradientTransformation(init, Leafwise(plan))
+def _fixed(factor: Scalar) -> Stage:
+    return lift(multiply, scalars=lambda t: factor, yields="step").declaring(rate=lambda _: factor)
+
+
+def _role_of(factors: Any) -> Role | None:
+    """What a bare factor makes of a gradient. A positive one, such as 1 / batch, rescales it."""
+    if any(isinstance(factor, jax.core.Tracer) for factor in factors):
+        return None
+    lowest, highest = np.min(np.real(factors)), np.max(np.real(factors))
+    return "step" if lowest < 0 else "gradient" if highest > 0 else "zero"
 
 
 @transformation
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply the updates by `step_size_fn(count)`, where `count` starts at 0."""
     require(callable(step_size_fn), "`step_size_fn` must be a schedule; for a number, use `scale`.")
-    return _scheduled(step_size_fn, 1)
+
+    def roles(params: Tree) -> dict[str, LeafRole]:
+        with evaluating_now():
+            factors = [step_size_fn(np.int32(count)) for count in (0, 1, 100)]
+        role = _role_of(factors)
+        return leaf_roles(None if role == "zero" else role, params)  # It may start later.
+
+    return _scheduled(step_size_fn, 1).declaring(yields=roles)
 
 
 @transformation
@@ -92,22 +75,4 @@ def scale_by_learning_rate(
         return identity()
     if callable(learning_rate):
         return _scheduled(learning_rate, sign)
-    return scale(sign * learning_rate)
-
-
-def with_rounding_of(model: Any, state: Any, count: Any) -> Any:
-    """`state`, with `count` in each `RoundingState` that `model` has and it lacks."""
-    if isinstance(model, RoundingState):
-        return state if isinstance(state, RoundingState) else RoundingState(count)
-    if isinstance(model, RoundingScheduleState):
-        return RoundingScheduleState(state.count, getattr(state, "rounding", RoundingState(count)))
-    if not isinstance(model, tuple | dict) or not isinstance(state, tuple | dict):
-        return state
-    if isinstance(model, dict) and isinstance(state, dict):
-        return type(state)({k: with_rounding_of(model.get(k), v, count) for k, v in state.items()})
-    if type(model) is tuple and hasattr(state, "_fields"):  # An optimizer that is not a chain.
-        state = (state, EmptyState())
-    parts = [with_rounding_of(a, b, count) for a, b in zip(model, state, strict=False)]
-    if len(model) != len(state):
-        return state
-    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)
+    return _fixed(sign * learning_rate)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import jax
 
+from gradxform.base.trees import is_named_tuple
 from gradxform.base.types import Tree
 from gradxform.storage.sparse import is_sparse
 
@@ -26,11 +27,6 @@ class NamedTupleKey:
 
     def __str__(self) -> str:
         return f"{self.tuple_name}.{self.name}"
-
-
-def is_named_tuple(node: Any) -> bool:
-    """Whether `node` is an instance of a `NamedTuple`."""
-    return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
 def children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:

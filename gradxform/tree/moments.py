@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from gradxform.base import numerics
 from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
-from gradxform.base.rounding import data_noise, round_to
+from gradxform.base.rounding import Noise, narrowed
 from gradxform.base.trees import is_leaf, require_shape, shape_of
 from gradxform.base.types import Array, Scalar, Tree
 from gradxform.storage.sparse import densified
@@ -23,12 +23,12 @@ def _capped(x: Array, limit: float) -> Array:
     return jnp.where(jnp.isfinite(x), numerics.bounded(x, limit), x)
 
 
-def narrowed(new: Array, old: Array, dtype: Any) -> Array:
-    """`new` in `dtype`, rounded so that a small change from `old` still counts on average."""
-    if is_narrow(dtype):
-        noise = data_noise(jnp.broadcast_to(old, new.shape), new)
-        new = round_to(_capped(new, float(jnp.finfo(dtype).max)), dtype, noise)
-    return new.astype(dtype)
+def in_dtype(new: Array, old: Any, dtype: Any, noise: Noise | None = None) -> Array:
+    """`new` as `dtype`. A narrow float is rounded without bias, with noise from the data."""
+    if not is_narrow(dtype):
+        return new.astype(dtype)
+    noise = noise or Noise.from_data([jnp.asarray(old)])
+    return narrowed(new, dtype, noise.bits_for(new, 0))
 
 
 def _update(
@@ -46,7 +46,7 @@ def _update(
             wide = numerics.working_dtype(g, moment)
             g = cast(g, wide if jnp.iscomplexobj(g) else numerics.real_dtype(wide))
             new = rule(g, widen(moment))
-        return narrowed(new, moment, dtype)
+        return in_dtype(new, moment, dtype)
 
     return jax.tree.map(one, densified(updates), densified(moments), is_leaf=is_leaf)
 

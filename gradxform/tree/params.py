@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from gradxform.base.checks import Refusal
-from gradxform.base.trees import shape_of, structure_of
+from gradxform.base.trees import is_named_tuple, shape_of, structure_of
 from gradxform.base.types import Tree
-from gradxform.transforms.scaling import with_rounding_of
-from gradxform.tree.lookup import is_named_tuple, nodes
+from gradxform.core.counts import with_rounding_of
+from gradxform.tree.lookup import nodes
 
 
 @jax.tree_util.register_static

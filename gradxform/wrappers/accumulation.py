@@ -6,23 +6,34 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import CountOrSchedule, Refusal, require_state
+from gradxform.base.checks import CountOrSchedule, require_state
 from gradxform.base.compiling import compiled, once_per_shape
 from gradxform.base.numerics import (
     bounded,
+    bounded_sum,
     cast,
     is_inexact,
+    largest_float,
     safe_increment,
     value_at,
     widen,
     zero_count,
 )
-from gradxform.base.trees import Leaves, fitted, gradient_point, is_leaf, require_shape
-from gradxform.base.types import Array, GradientTransformation, LookaheadParams, Scalar, Tree
-from gradxform.core.branching import idle_unless, when, zero_unless
+from gradxform.base.rounding import Noise, narrowed
+from gradxform.base.trees import (
+    Leaves,
+    fitted,
+    for_each_copy,
+    gradient_point,
+    is_leaf,
+    require_shape,
+)
+from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.core.branching import idle_unless, when_gated, where_open, zero_unless
 from gradxform.core.pair import Recorded, stage, transformation
 from gradxform.core.reductions import global_norm, global_sum
-from gradxform.storage.slots import Slot, store
+from gradxform.storage.slots import Slot, is_rounded
+from gradxform.storage.sparse import SparseRows, is_sparse, stored_values
 
 ShouldSkipUpdateFunction: TypeAlias = Callable[[Tree, Array, Tree], tuple[Array, Any]]
 
@@ -39,7 +50,7 @@ class MultiStepsState(NamedTuple):
 
 def skip_not_finite(updates: Tree, gradient_step: Array, params: Tree) -> tuple[Array, Any]:
     """A `should_skip_update_fn` that skips gradients with a NaN or an infinity."""
-    flags = [~jnp.isfinite(leaf) for leaf in jax.tree.leaves(updates) if is_inexact(leaf)]
+    flags = [~jnp.isfinite(leaf) for leaf in stored_values(updates) if is_inexact(leaf)]
     count = global_sum([flag.astype(jnp.float32) for flag in flags]).astype(jnp.int32)
     return count > 0, {"should_skip": count > 0, "num_not_finite": count}
 
@@ -57,29 +68,41 @@ def skip_large_updates(
 @compiled
 def _gathered(totals: Tree, updates: Tree, shares: Any, is_skipped: Any, calls: Array) -> Tree:
     """`totals` with one more gradient in: by `shares` of the old and the new, or else summed."""
+    noise = Noise.fresh(calls)
 
     @once_per_shape
-    def gather(total: Array, g: Any) -> Array:
+    def gather(g: Any, total: Array, index: Any) -> Array:
         require_shape(g, total, "`state.acc_grads`")
         old = widen(total)
-        g = cast(g, old.dtype)
+        g = cast(g.summed().to_dense() if is_sparse(g) else g, old.dtype)
         if is_skipped is not None:
             g = jnp.where(is_skipped, 0 if shares is None else old, g)
         if shares is None:
-            old = bounded(old, float(jnp.finfo(old.dtype).max) / 2)
-            g = jnp.where(jnp.isfinite(g), bounded(g, float(jnp.finfo(old.dtype).max) / 2), g)
-        return store(
-            old + g if shares is None else shares[0] * old + shares[1] * g, total, 0, calls
+            new = bounded_sum(old, jnp.where(jnp.isinf(g), g, bounded(g, largest_float(g) / 2)))
+        else:
+            new = shares[0] * old + shares[1] * g
+        return (
+            narrowed(new, total.dtype, noise.bits(new.shape, index)) if is_rounded(total) else new
         )
 
-    leaves, gathered = Leaves(updates), []
-    for index, total in enumerate(leaves.align(totals, "`state.acc_grads`")):
-        g = leaves.values[index]
-        try:
-            gathered.append(gather(total, g) if g is not None and is_inexact(total) else total)
-        except Refusal as refusal:
-            raise refusal.at(leaves.label(index)) from None
-    return leaves.rebuild(gathered)
+    def treat(g: Any, total: Any, index: int) -> Any:
+        return gather(g, total, index) if g is not None and is_inexact(total) else total
+
+    leaves = Leaves(updates)
+    columns = leaves.align(totals, "`state.acc_grads`"), range(len(leaves.values))
+    return leaves.rebuild(leaves.map(treat, *columns))
+
+
+def _rows_like(g: Any, total: Any) -> Any:
+    """For a sparse gradient, the rows that any call has touched, so that the others stay."""
+    if not is_sparse(g):
+        return total
+    is_touched = (total != 0).any(range(1, total.ndim))
+    return SparseRows(jnp.where(is_touched, jnp.arange(len(total)), -1), total, total.shape)
+
+
+def _dense(update: Any) -> Any:
+    return update.to_dense() if is_sparse(update) else update
 
 
 def _as_updates(totals: Tree, updates: Tree) -> Tree:
@@ -119,19 +142,20 @@ def _multi_steps(
         gathered = state.mini_step + 1
         emits = counts & (gathered >= value_at(every_k_schedule, state.gradient_step))
         shares = (state.mini_step / gathered, 1 / gathered) if use_grad_mean else None
-        calls = state.gradient_step * 1021 + state.mini_step  # Only seeds rounding noise.
+        calls = state.gradient_step * 65521 + state.mini_step  # Only seeds rounding noise.
         totals = _gathered(state.acc_grads, updates, shares, is_skipped, calls)
 
         # The step takes the totals' place in memory, so the other branch allocates nothing.
-        gradients = idle = _as_updates(totals, updates)
-        if isinstance(params, LookaheadParams):
-            idle = LookaheadParams(gradients, gradients)
+        gradients = _as_updates(totals, updates)
+        idle = for_each_copy(params, gradients)
 
-        def step() -> tuple[Tree, Any]:
-            result, inner_state = inner.update(gradients, state.inner_opt_state, params, **extra)
-            return fitted(idle, result), inner_state
+        def step(gate: Any) -> tuple[Tree, Any]:
+            given = jax.tree.map(_rows_like, updates, gradients, is_leaf=is_leaf)
+            result, new = inner.update(given, state.inner_opt_state, params, only_if=gate, **extra)
+            result = fitted(idle, jax.tree.map(_dense, result, is_leaf=is_leaf))
+            return where_open(gate, result, idle), new
 
-        result, inner_state = when(emits, step, (idle, state.inner_opt_state))
+        result, inner_state = when_gated(emits, step, (idle, state.inner_opt_state))
         kept = zero_unless(~emits, fitted(totals, gradient_point(result)))
         return idle_unless(emits, result), MultiStepsState(
             jnp.where(emits, 0, jnp.where(counts, gathered, state.mini_step)),
@@ -141,7 +165,7 @@ def _multi_steps(
             skip_state,
         )
 
-    return GradientTransformation(init, update)
+    return inner.wrapped(init, update, "inner_opt_state", takes_sparse_rows=True)
 
 
 _multi_steps.__name__ = "MultiSteps"
@@ -149,6 +173,8 @@ _multi_steps.__name__ = "MultiSteps"
 
 class MultiSteps(Recorded):
     """Gather gradients, and run `opt` on them at every `k`th call. Other calls return zeros.
+
+    `SparseRows` are gathered in a whole table. `opt` gets the rows that are not zero.
 
     Args:
         opt: The optimizer. It gets the extra arguments of the call at which it runs.
@@ -169,6 +195,9 @@ class MultiSteps(Recorded):
     ) -> Self:
         options = use_grad_mean, should_skip_update_fn, accumulator_dtype
         return cls.of(_multi_steps(opt, every_k_schedule, *options).update)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self.update.arguments.values())
 
     @property
     def inner_opt(self) -> GradientTransformation:

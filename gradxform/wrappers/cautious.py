@@ -1,23 +1,15 @@
-"""Leaving out the entries of a step, or of weight decay, that pull the wrong way."""
+"""Leaving out the entries of a step that pull the wrong way."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Positive, Rate
-from gradxform.base.numerics import widen
+from gradxform.base.checks import Positive
+from gradxform.base.numerics import agreement, widen
 from gradxform.base.trees import Leaves, is_trained
-from gradxform.base.types import Array, EmptyState, GradientTransformation, Mask, Tree
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import mean
-from gradxform.core.rule import lift
-from gradxform.transforms.weight_decay import WeightDecaySchedule
-from gradxform.wrappers.masks import masked
-
-
-def _agreement(a: Array, b: Array) -> Array:
-    """Has the sign of `a b`, which itself might underflow."""
-    return (jnp.sign(a).conj() * jnp.sign(b)).real
 
 
 @transformation
@@ -46,8 +38,8 @@ def cautious(
     def guarded(g: Any, u: Any, param: Any) -> Any:
         if not is_trained(g, param):
             return u
-        u, agreement = widen(u), _agreement(widen(u), widen(g))
-        keep = (agreement > 0 if is_direction else agreement < 0).astype(u.real.dtype)
+        u, sign = widen(u), agreement(widen(u), widen(g))
+        keep = (sign > 0 if is_direction else sign < 0).astype(u.real.dtype)
         return u * keep / jnp.maximum(mean(keep), min_share)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
@@ -56,25 +48,4 @@ def cautious(
         columns = leaves.align(steps, "the inner updates"), leaves.align_params(params)
         return leaves.rebuild(map(guarded, leaves.values, *columns)), state
 
-    return GradientTransformation(inner.init, update)
-
-
-@transformation
-def add_cautious_weight_decay(
-    weight_decay: Rate = 0.0, mask: Mask = None
-) -> GradientTransformation:
-    """`add_decayed_weights`, only where the step already takes the parameter toward zero.
-
-        update = u + weight_decay p        where u p >= 0
-
-    Put it after a stage such as `scale_by_adam`, and before the learning rate.
-
-    Chen et al., "Cautious weight decay", 2025.
-    """
-    if mask is not None:
-        return masked(add_cautious_weight_decay(weight_decay), mask)
-    return lift(
-        lambda u, *, param, scalars: u + jnp.where(_agreement(u, param) >= 0, scalars * param, 0),
-        WeightDecaySchedule if callable(weight_decay) else EmptyState,
-        scalars=lambda t: weight_decay(t - 1) if callable(weight_decay) else weight_decay,
-    )
+    return inner.wrapped(inner.init, update)

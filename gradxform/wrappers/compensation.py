@@ -1,7 +1,7 @@
 """Compensated (Kahan) summation into half-precision parameters."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,30 @@ import jax.numpy as jnp
 from gradxform.base.checks import require, require_state
 from gradxform.base.numerics import dtype_of, is_inexact, is_narrow, safe_increment, zero_count
 from gradxform.base.rounding import round_to
-from gradxform.base.settings import using
 from gradxform.base.trees import Leaves, require_params
 from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.applying import CompensationState, in_dtypes_of
+from gradxform.core.branching import where_open
+from gradxform.core.finishing import in_dtypes_of
+from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
-from gradxform.core.passes import Pass
-from gradxform.core.walk import in_place, walk
+from gradxform.core.roles import replacing_steps
 from gradxform.storage.slots import Slot
-from gradxform.storage.sparse import takes_sparse_rows
+
+
+class CompensationState(NamedTuple):
+    """The step count, the residuals, and the inner state.
+
+    `residual` is what each half-precision parameter has yet to receive, and `None` for the others.
+    """
+
+    count: Array  # type: ignore[assignment]
+    residual: Tree
+    inner_state: Any
+
+
+class _Residual(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    residual: Tree
 
 
 def _carry(dtype: Any, update: Array, residual: Array, *, param: Array) -> tuple[Array, Array]:
@@ -41,8 +56,8 @@ def compensate_rounding(
         p' = round(p + u + r)
         r = (u + r) - (p' - p)
 
-    This replaces the default stochastic rounding. Nothing that changes the updates may follow it.
-    Parameters of float32 or wider are left alone, and keep no residual.
+    This replaces the default stochastic rounding. A later stage that changes the updates brings
+    that back. Parameters of float32 or wider are left alone, and keep no residual.
 
     Kahan, "Further remarks on reducing truncation errors", 1965. Zamirai et al., "Revisiting
     BFloat16 training", 2020.
@@ -58,30 +73,27 @@ def compensate_rounding(
     inner, slot = stage(inner), Slot(dtype=residual_dtype)
 
     def init(params: Tree) -> CompensationState:
-        def first(param: Any) -> Any:
-            return (
-                None if _narrow_dtype(param) is None else slot.compressed(slot.first_value(param))
-            )
+        narrow = jax.tree.map(lambda p: None if _narrow_dtype(p) is None else p, params)
+        return CompensationState(zero_count(), slot.first_values(narrow), inner.init(params))
 
-        return CompensationState(zero_count(), jax.tree.map(first, params), inner.init(params))
-
-    @takes_sparse_rows
-    @in_place
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, CompensationState)
         require_params(params)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
-        count, residual, leaves = safe_increment(state.count), state.residual, Leaves(updates)
+        residual, leaves, gate = state.residual, Leaves(updates), extra.get("only_if")
         dtypes = [_narrow_dtype(param) for param in leaves.align(params, "`params`")]
         values = leaves.values
         for dtype in dict.fromkeys(dtype for dtype in dtypes if dtype is not None):
             chosen = [u if its is dtype else None for u, its in zip(values, dtypes, strict=True)]
-            rule = functools.partial(_carry, dtype)
-            one = Pass(rule, {"residual": slot}, {"residual": residual}, count=count)
-            with using(packs=False):
-                steps = Leaves(in_dtypes_of(walk([one], leaves.rebuild(chosen), params), params))
-            values = [u if s is None else s for u, s in zip(values, steps.values, strict=True)]
-            residual = one.values["residual"]
+            carry = lift(functools.partial(_carry, dtype), _Residual, residual=slot)
+            steps, (_, residual) = carry.update(
+                leaves.rebuild(chosen), _Residual(state.count, residual), params, only_if=gate
+            )
+            steps = Leaves(in_dtypes_of(steps, params)).values
+            values = [u if step is None else step for u, step in zip(values, steps, strict=True)]
+        count = where_open(gate, safe_increment(state.count), state.count)
         return leaves.rebuild(values), CompensationState(count, residual, inner_state)
 
-    return GradientTransformation(init, update)
+    claims = {"takes_sparse_rows": True, "takes_gate": True, "rereads": True}
+    yields = replacing_steps(inner.traits.yields, "exact step")
+    return inner.wrapped(init, update, "inner_state", yields=yields, **claims)

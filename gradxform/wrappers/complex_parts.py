@@ -9,7 +9,8 @@ from gradxform.base.checks import require_state
 from gradxform.base.numerics import is_inexact
 from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rule import checked_updates
+from gradxform.core.traits import Member
+from gradxform.core.walk import checked_updates
 
 
 class SplitRealAndImaginaryArrays(NamedTuple):
@@ -57,6 +58,10 @@ def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransform
         parts, inner_state = inner.update(parts, state.inner_state, _split(params), **extra)
         return _merged(parts), SplitRealAndImaginaryState(inner_state)
 
-    return GradientTransformation(
-        lambda params: SplitRealAndImaginaryState(inner.init(_split(params))), update
-    )
+    def init(params: Tree) -> SplitRealAndImaginaryState:
+        return SplitRealAndImaginaryState(inner.init(_split(params)))
+
+    def members(state: Any, params: Tree) -> list[Member]:
+        return [Member(inner, state.inner_state, feed=lambda *trees: _split(trees))]
+
+    return inner.wrapped(init, update, members=members)

@@ -13,7 +13,7 @@ from gradxform.base.trees import fitted
 from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.branching import either
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rule import checked_updates, map_updates
+from gradxform.core.walk import checked_updates, map_updates
 
 ConditionFn: TypeAlias = Callable[..., Any]
 
@@ -41,7 +41,7 @@ def _zeros(updates: Tree, params: Tree) -> Tree:
         # On JAX 0.10, a branch that takes a gradient only for its sharding copies the state.
         return jnp.zeros_like(g) if jax.typeof(g).sharding.mesh.empty else filled_like(g)
 
-    return map_updates(rule, updates, params, None)
+    return map_updates(rule, updates, params)
 
 
 def _conditional(
@@ -75,7 +75,9 @@ def _conditional(
         )
         return result, kind(step=safe_increment(state.step), inner_state=inner_state)
 
-    return GradientTransformation(init, update)
+    # At the steps that it skips, nothing is frozen, unless all is.
+    frozen = inner.traits.frozen if skip is _zeros else None
+    return inner.wrapped(init, update, "inner_state", frozen=frozen)
 
 
 @transformation

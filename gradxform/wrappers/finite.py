@@ -9,10 +9,10 @@ from gradxform.base.compiling import compiled
 from gradxform.base.numerics import safe_increment, zero_count
 from gradxform.base.trees import Leaves
 from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.branching import only_if, zero_unless
+from gradxform.core.branching import zero_unless
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import all_finite
-from gradxform.storage.sparse import takes_sparse_rows
+from gradxform.core.traits import Stage
 
 
 class ApplyIfFiniteState(NamedTuple):
@@ -31,21 +31,15 @@ def are_finite(updates: Tree, params: Tree) -> Array:
 
 
 def update_if(
-    condition: Array,
-    tx: GradientTransformation,
-    updates: Tree,
-    state: Any,
-    params: Tree,
-    extra: Any,
+    condition: Array, tx: Stage, updates: Tree, state: Any, params: Tree, extra: Any
 ) -> tuple[Tree, Any]:
     """A stage's update where `condition` holds; else zeros, and the state as it was.
 
     The stage always runs. That suits a condition that is rarely false: `lax.cond` would have to
     store the updates.
     """
-    with only_if(condition) as choose:
-        updates, new_state = tx.update(updates, state, params, **extra)
-        return zero_unless(condition, updates), choose(new_state, state)
+    updates, state = tx.update(updates, state, params, only_if=condition, **extra)
+    return zero_unless(condition, updates), state
 
 
 @transformation
@@ -62,7 +56,6 @@ def apply_if_finite(
     def init(params: Tree) -> ApplyIfFiniteState:
         return ApplyIfFiniteState(zero_count(), jnp.array(True), zero_count(), inner.init(params))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, ApplyIfFiniteState)
         is_finite = are_finite(updates, params)
@@ -74,4 +67,4 @@ def apply_if_finite(
         )
         return updates, ApplyIfFiniteState(in_a_row, is_finite, total, inner_state)
 
-    return GradientTransformation(init, update)
+    return inner.wrapped(init, update, "inner_state", takes_sparse_rows=True)

@@ -5,16 +5,29 @@ from typing import Any
 import jax
 
 from gradxform.base.labels import resolve_mask
+from gradxform.base.numerics import filled_like
 from gradxform.base.types import GradientTransformation, Mask, Tree
-from gradxform.core.pair import transformation
-from gradxform.transforms.constraining import set_to_zero
+from gradxform.core.lift import lift
+from gradxform.core.pair import stage, transformation
+from gradxform.core.roles import trained_paths
 from gradxform.wrappers.masks import masked, partition
 
 
 @transformation
+def set_to_zero() -> GradientTransformation:
+    """Replace the updates by zeros. To keep later stages from moving the leaves, use `freeze`."""
+    return lift(filled_like, yields="zero")
+
+
+@transformation
+def _frozen() -> GradientTransformation:
+    return stage(set_to_zero()).declaring(frozen=lambda params: set(trained_paths(params)))
+
+
+@transformation
 def freeze(mask: Mask) -> GradientTransformation:
-    """Zero the updates where `mask` is true. Put it last: a later weight decay would move them."""
-    return masked(set_to_zero(), mask)
+    """Keep the leaves where `mask` is true as they are, wherever in a chain it stands."""
+    return masked(_frozen(), mask)
 
 
 @transformation
@@ -27,4 +40,4 @@ def selective_transform(
         mask = resolve_mask(freeze_mask, params, "freeze_mask")
         return jax.tree.map(lambda is_frozen: "freeze" if is_frozen else "train", mask)
 
-    return partition({"train": optimizer, "freeze": set_to_zero()}, labels)
+    return partition({"train": optimizer, "freeze": _frozen()}, labels)

@@ -18,9 +18,9 @@ from gradxform.base.numerics import (
     zero_count,
 )
 from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.branching import either
+from gradxform.core.branching import either, where_open
 from gradxform.core.pair import stage, transformation
-from gradxform.storage.sparse import takes_sparse_rows
+from gradxform.core.traits import Member, Stage
 from gradxform.wrappers.injectable import Call, as_stateful, static_names
 
 # How far `1 - decay` may be off, relatively. Float32 meets this up to 0.999, but not at 0.9999.
@@ -90,7 +90,7 @@ def _inject(*calls: Call) -> GradientTransformation:
         default = real_dtype(working_dtype(*jax.tree.leaves(tree)))
         return {name: _stored(value, dtype, default) for name, value in values.items()}
 
-    def inner(values: dict[str, Array], exact: dict[str, float]) -> GradientTransformation:
+    def inner(values: dict[str, Array], exact: dict[str, float]) -> Stage:
         return stage(call.make({name: exact.get(name, widen(values[name])) for name in given}))
 
     def blurred(values: dict[str, Array]) -> dict[str, float]:
@@ -103,8 +103,9 @@ def _inject(*calls: Call) -> GradientTransformation:
         inner_state = inner(values, blurred(values)).init(params)
         return InjectStatefulHyperparamsState(zero_count(), values, states, inner_state)
 
-    @takes_sparse_rows
-    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+    def update(
+        updates: Tree, state: Any, params: Tree = None, *, only_if: Any = None, **extra: Any
+    ) -> tuple[Tree, Any]:
         require_state(state, InjectStatefulHyperparamsState)
         _require_names(state, call, schedules)
         states = dict(state.hyperparams_states)
@@ -115,7 +116,8 @@ def _inject(*calls: Call) -> GradientTransformation:
             states[name] = schedule.update(states[name], **extra)
 
         def run(exact: dict[str, float]) -> tuple[Tree, Any]:
-            return inner(values, exact).update(updates, state.inner_state, params, **extra)
+            tx = inner(values, exact)
+            return tx.update(updates, state.inner_state, params, only_if=only_if, **extra)
 
         # Until such a decay is edited, the number that the caller gave stands in for it.
         if exact := blurred(values):
@@ -123,11 +125,19 @@ def _inject(*calls: Call) -> GradientTransformation:
             result, inner_state = either(is_unedited, lambda: run(exact), lambda: run({}))
         else:
             result, inner_state = run({})
-        return result, InjectStatefulHyperparamsState(
-            safe_increment(state.count), {**state.hyperparams, **values}, states, inner_state
+        own = safe_increment(state.count), {**state.hyperparams, **values}, states
+        old = state.count, dict(state.hyperparams), dict(state.hyperparams_states)
+        return result, InjectStatefulHyperparamsState._make(
+            [*where_open(only_if, own, old), inner_state]
         )
 
-    return GradientTransformation(init, update)
+    def members(state: Any, params: Tree) -> list[Member]:
+        values = {name: state.hyperparams[name] for name in given}
+        values |= {name: each(state.hyperparams_states[name]) for name, each in schedules.items()}
+        return [Member(inner(values, {}), state.inner_state)]
+
+    first = stage(call.make(given | {name: each(each.init()) for name, each in schedules.items()}))
+    return first.wrapped(init, update, members=members, takes_sparse_rows=True, takes_gate=True)
 
 
 _inject.__name__ = "inject_hyperparams"  # For `repr` and refusals. Pickle uses `__qualname__`.

@@ -3,24 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.checks import require
-from gradxform.base.compiling import is_compiling
 from gradxform.base.settings import using
-from gradxform.base.trees import structure_of
-from gradxform.base.types import GradientTransformation, Tree
-from gradxform.core.pair import planner, stage, transformation
-from gradxform.core.walk import Leafwise
-from gradxform.storage.slots import convert, is_stored_array
-from gradxform.storage.sparse import takes_sparse_rows
-from gradxform.transforms.scaling import with_rounding_of
+from gradxform.base.types import GradientTransformation
+from gradxform.core.pair import stage, transformation
 
 
 def _with_settings(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    @takes_sparse_rows
     def call(*args: Any, **kwargs: Any) -> Any:
         with using(**settings):
             return function(*args, **kwargs)
@@ -35,7 +27,9 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
     It packs unsharded leaves of up to 4,096 entries, for elementwise rules. Larger leaves, and
     stages that take a norm per leaf, go on as they are, so the numbers do not change.
     """
-    return GradientTransformation(*(_with_settings(half, packs=True) for half in stage(inner)))
+    inner = stage(inner)
+    init, update = (_with_settings(half, packs=True) for half in inner)
+    return inner.wrapped(init, update, takes_sparse_rows=True, takes_gate=True)
 
 
 @transformation
@@ -47,25 +41,8 @@ def compress_state(inner: GradientTransformation, dtype: Any = jnp.int8) -> Grad
     """
     is_known = dtype in (jnp.int8, jnp.bfloat16, "int8", "bfloat16")
     require(is_known, f"`dtype` must be jnp.int8 or jnp.bfloat16, but is {dtype!r}.")
-    init, update = stage(inner)
+    inner = stage(inner)
+    init = _with_settings(inner.init, storage=np.dtype(dtype))
     # The rules see from their state how it is stored, so can share a walk with their neighbours.
-    plan = planner(inner) if is_compiling() else None
-    init = _with_settings(init, storage=np.dtype(dtype))
-    return GradientTransformation(init, Leafwise(plan) if plan else update)
-
-
-def convert_state(state: Any, tx: GradientTransformation, params: Tree) -> Any:
-    """`state` in the form that `tx` keeps it in, to carry on with a run.
-
-    It moves state into and out of `compress_state`. It also takes the state that Optax keeps for
-    half-precision parameters, whose moments are narrow and which has no count for rounding.
-    """
-    target = jax.eval_shape(tx.init, params)
-    state = with_rounding_of(target, state, 0)
-    held, wanted = (jax.tree.leaves_with_path(x, is_stored_array) for x in (state, target))
-    require(
-        [path for path, _ in held] == [path for path, _ in wanted],
-        "convert_state: `state` must come from the same optimizer as `tx`, compressed or not.",
-    )
-    arrays = (convert(old, like) for (_, old), (_, like) in zip(held, wanted, strict=True))
-    return structure_of(target, is_stored_array).unflatten(arrays)
+    claims = {"rules": inner.traits.rules, "rereads": inner.traits.rereads}
+    return inner.wrapped(init, inner.update, takes_sparse_rows=True, takes_gate=True, **claims)

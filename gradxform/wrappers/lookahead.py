@@ -1,5 +1,6 @@
 """Fast weights that are pulled back toward slow ones."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -8,14 +9,32 @@ import jax.numpy as jnp
 
 from gradxform.base.checks import Count, Fraction, require, require_state
 from gradxform.base.numerics import dtype_of, is_narrow, widen, zero_count
-from gradxform.base.rounding import data_noise, round_to, step_noise
+from gradxform.base.rounding import Noise, round_to
 from gradxform.base.shards import split_like
 from gradxform.base.trees import Leaves, gradient_point, is_trained
-from gradxform.base.types import Array, GradientTransformation, LookaheadParams, Tree
-from gradxform.core.applying import apply_updates, is_rounding
+from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.core.applying import apply_updates
+from gradxform.core.calling import without_temporaries
+from gradxform.core.counts import is_rounding, step_noise
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rule import checked_updates
-from gradxform.core.walk import in_place
+from gradxform.core.walk import checked_updates
+
+
+class LookaheadParams(NamedTuple):
+    """Two copies of the parameters. Gradients are taken at `fast`; evaluate at `slow`."""
+
+    fast: Tree
+    slow: Tree
+
+    @classmethod
+    def init_synced(cls, params: Tree) -> "LookaheadParams":
+        """Start both copies at `params`, in separate buffers."""
+        return cls(params, jax.tree.map(jnp.array, params))
+
+    @property
+    def gradient_point(self) -> Tree:
+        """The copy that every other stage is to see."""
+        return self.fast
 
 
 class LookaheadState(NamedTuple):
@@ -27,14 +46,9 @@ class LookaheadState(NamedTuple):
 
 def _meeting_point(slow: Array, change: Array, index: int, state: Any) -> Array:
     """`slow + change` for half-precision copies, rounded once so that both land on it."""
-    counts = [node.descents for node in jax.tree.leaves(state, is_rounding) if is_rounding(node)]
-    if counts:
-        # A new stream each time: `change` depends on the last steps' noise, and this must not.
-        stream = jnp.max(counts[0]).astype(jnp.uint32) * 65537 + index
-        noise = step_noise(slow.shape, stream, zero_count())
-    else:
-        noise = data_noise(slow, change)
-    return round_to(widen(slow) + change, slow.dtype, noise)
+    # Not stratified: `change` depends on the last steps' noise, and this must not.
+    noise = step_noise(state, is_stratified=False) or Noise.from_data([slow])
+    return round_to(widen(slow) + change, slow.dtype, noise.bits_for(change, index))
 
 
 def _reset(condition: Array, fresh: Any, state: Any) -> Any:
@@ -108,12 +122,12 @@ def lookahead(
         syncs = count >= sync_period
         held = state.fast_state, params.slow
         # The step cannot be worked out twice from moments that are about to be reset.
-        run = advance if reset_state else in_place(advance)
-        fast, (fast_state, slow) = run(updates, held, params.fast, syncs=syncs, extra=extra)
+        run = functools.partial(advance, updates, held, params.fast, syncs=syncs, extra=extra)
+        fast, (fast_state, slow) = run() if reset_state else without_temporaries(run, updates, held)
         if reset_state:
             fast_state = _reset(syncs, inner.init(apply_updates(params.fast, fast)), fast_state)
         # Another library's pair of copies needs updates of its own class.
         pair: Any = type(params) if isinstance(params, tuple) else LookaheadParams
         return pair(fast, slow), LookaheadState(fast_state, jnp.where(syncs, 0, count))
 
-    return GradientTransformation(init, update)
+    return inner.wrapped(init, update, "fast_state")

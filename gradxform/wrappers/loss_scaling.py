@@ -2,16 +2,15 @@
 
 from typing import Annotated, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from gradxform.base.checks import Count, Domain, require, require_state
 from gradxform.base.numerics import safe_increment, widen, zero_count
+from gradxform.base.trees import states_in
 from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import stage, transformation
-from gradxform.core.rule import map_updates
-from gradxform.storage.sparse import takes_sparse_rows
-from gradxform.transforms.scaling import multiply
+from gradxform.core.traits import Member
+from gradxform.core.walk import map_updates, multiply
 from gradxform.wrappers.finite import are_finite, update_if
 
 Scale = Annotated[Scalar, Domain("a number in [1, 2**100]", lambda x: (x >= 1) & (x <= 2.0**100))]
@@ -54,12 +53,10 @@ def with_loss_scaling(
         scale = jnp.array(initial_scale, jnp.float32)
         return LossScalingState(scale, zero_count(), zero_count(), inner.init(params))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, LossScalingState)
         is_finite, scale = are_finite(updates, params), state.loss_scale
-        # XLA would store a quotient, but works a product out where it is read.
-        updates = map_updates(multiply, updates, params, 1 / scale)
+        updates = _unscaled(updates, params, state)
         updates, inner_state = update_if(
             is_finite, inner, updates, state.inner_state, params, extra
         )
@@ -73,13 +70,23 @@ def with_loss_scaling(
             inner_state,
         )
 
-    return GradientTransformation(init, update)
+    def members(state: Any, params: Tree) -> list[Member]:
+        def feed(updates: Tree, params: Tree) -> tuple[Tree, Tree]:
+            return _unscaled(updates, params, state), params
+
+        return [Member(inner, state.inner_state, feed=feed)]
+
+    return inner.wrapped(init, update, members=members, takes_sparse_rows=True)
+
+
+def _unscaled(updates: Tree, params: Tree, state: LossScalingState) -> Tree:
+    # XLA would store a quotient, but works a product out where it is read.
+    return map_updates(multiply, updates, params, 1 / state.loss_scale)
 
 
 def scale_loss(loss: Scalar, state: Any) -> Array:
     """`loss`, in at least float32, times the scale of the `with_loss_scaling` within `state`."""
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, LossScalingState))
-    found = [node for node in nodes if isinstance(node, LossScalingState)]
+    found = states_in(state, LossScalingState)
     require(
         len(found) == 1,
         f"scale_loss: `state` must come from one `with_loss_scaling`, but holds {len(found)}. "

@@ -1,20 +1,26 @@
 """Different treatment for different leaves."""
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from gradxform.base.checks import require, require_keys, require_state
-from gradxform.base.compiling import is_compiling
-from gradxform.base.labels import map_labelled, require_label, resolve_labels, resolve_mask
+from gradxform.base.checks import Refusal, require, require_keys, require_state
+from gradxform.base.labels import (
+    map_labelled,
+    require_label,
+    resolve_labels,
+    resolve_mask,
+    showing_part_of,
+)
 from gradxform.base.trees import gradient_point, is_leaf, structure_of
 from gradxform.base.types import GradientTransformation, Mask, Tree
-from gradxform.core.pair import planner, stage, transformation
+from gradxform.core.pair import stage, transformation
 from gradxform.core.recipe import flattenable
-from gradxform.core.walk import Leafwise, Plan
-from gradxform.storage.sparse import takes_sparse_rows
+from gradxform.core.roles import STEPS, LeafRole, leaf_roles, trained_paths
+from gradxform.core.traits import Member, Stage
 
 
 class MaskedNode(NamedTuple):
@@ -38,6 +44,12 @@ def _select(mask: Tree, tree: Tree) -> Tree:
         return None if keep is None else subtree if keep else MaskedNode()
 
     return None if tree is None else map_labelled(select, mask, tree)
+
+
+def selected(mask: Mask, params: Tree) -> Tree:
+    """The parameters, with a `MaskedNode` for whatever `mask` leaves out."""
+    params = gradient_point(params)
+    return _select(resolve_mask(mask, params), params)
 
 
 def _merge(keep: bool | None, old: Tree, new: Tree) -> Tree:
@@ -66,43 +78,74 @@ def masked(
         params = gradient_point(params)
         if not jax.tree.leaves(params):  # Such as the placeholder of `tree_map_params`.
             return MaskedState(inner.init(params))
-        return MaskedState(inner.init(_select(resolve_mask(mask, params), params)))
+        with showing_part_of(params):
+            return MaskedState(inner.init(selected(mask, params)))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, MaskedState)
         params = gradient_point(params)
         if not jax.tree.leaves((updates, params)):
             _, inner_state = inner.update(updates, state.inner_state, params, **extra)
             return updates, MaskedState(inner_state)
-        keep = resolve_mask(mask, updates if params is None else params)
+        model = updates if params is None else params
+        keep = resolve_mask(mask, model)
         if mask_compatible_extra_args:
             structure = structure_of(updates, is_leaf)
             extra = {
                 name: _select(keep, value) if structure_of(value, is_leaf) == structure else value
                 for name, value in extra.items()
             }
-        changed, inner_state = inner.update(
-            _select(keep, updates), state.inner_state, _select(keep, params), **extra
-        )
+        with showing_part_of(model):
+            changed, inner_state = inner.update(
+                _select(keep, updates), state.inner_state, _select(keep, params), **extra
+            )
         return map_labelled(_merge, keep, updates, changed), MaskedState(inner_state)
 
-    return GradientTransformation(init, update)
+    def roles(params: Tree) -> dict[str, LeafRole]:
+        inside = _roles_within(inner, mask, params)
+        steps = any(role in STEPS for role in inside.values())
+        return {
+            path: inside[path] if path in inside else _unfinished(path) if steps else "gradient"
+            for path in trained_paths(params)
+        }
+
+    def frozen(params: Tree) -> set[str]:
+        assert inner.traits.frozen
+        return inner.traits.frozen(selected(mask, params))
+
+    return Stage(
+        init,
+        update,
+        yields="gradient" if inner.traits.yields == "gradient" else roles,
+        takes_sparse_rows=True,
+        takes_gate=True,
+        frozen=inner.traits.frozen and frozen,
+        members=lambda state, params: [Member(inner, state.inner_state, mask=mask)],
+    )
+
+
+def _roles_within(inner: Stage, mask: Mask, params: Tree) -> dict[str, LeafRole]:
+    if not jax.tree.leaves(params):
+        return {}
+    with showing_part_of(gradient_point(params)):
+        return leaf_roles(inner.traits.yields, selected(mask, params))
+
+
+def _unfinished(path: str) -> Refusal:
+    return Refusal(
+        f"`masked` would return the gradient of `params{path}` as its update, which climbs the "
+        "loss. Give each leaf an optimizer with "
+        "`partition({'train': tx, 'freeze': set_to_zero()}, labels)`."
+    )
 
 
 def masked_rule(inner: GradientTransformation, mask: Mask) -> GradientTransformation:
     """`masked` for one rule without slots, which can then share a walk with its neighbours."""
-    whole, inner_plan = masked(inner, mask), planner(inner)
-    if not (is_compiling() and inner_plan):
+    whole, rules = stage(masked(inner, mask)), stage(inner).traits.rules
+    if rules is None:
         return whole
-
-    def plan(state: Any) -> Plan:
-        require_state(state, MaskedState)
-        passes, next_state = inner_plan(state.inner_state)
-        passes = [dataclasses.replace(one, mask=mask) for one in passes]
-        return Plan(passes, lambda: MaskedState(next_state()))
-
-    return GradientTransformation(stage(whole).init, Leafwise(plan))
+    rules = jax.tree.map(lambda rule: dataclasses.replace(rule, mask=mask), rules)
+    return whole.declaring(rules=MaskedState(rules))
 
 
 @transformation
@@ -121,25 +164,21 @@ def partition(
         mask_compatible_extra_args: As in `masked`.
     """
     require(isinstance(transforms, Mapping), "`transforms` must map labels to transformations.")
-    for tx in transforms.values():
-        stage(tx)
+    members = {label: stage(tx) for label, tx in transforms.items()}
 
-    def groups(tree: Tree) -> dict[Hashable, GradientTransformation]:
+    def masks(tree: Tree) -> dict[Hashable, Mask]:
         labels = None  # A tree without leaves is the placeholder of `tree_map_params`.
         if jax.tree.leaves(tree):
             labels = resolve_labels(param_labels, gradient_point(tree), "param_labels", transforms)
+        return {label: jax.tree.map(lambda x, label=label: x == label, labels) for label in members}
 
-        def group(label: Hashable) -> GradientTransformation:
-            mask = jax.tree.map(lambda other: other == label, labels)
-            options = {"mask_compatible_extra_args": mask_compatible_extra_args}
-            return stage(masked(transforms[label], mask, **options))
-
-        return {label: group(label) for label in transforms}
+    def groups(tree: Tree) -> dict[Hashable, Stage]:
+        options = {"mask_compatible_extra_args": mask_compatible_extra_args}
+        return {k: stage(masked(transforms[k], mask, **options)) for k, mask in masks(tree).items()}
 
     def init(params: Tree) -> PartitionState:
         return PartitionState(flattenable({k: tx.init(params) for k, tx in groups(params).items()}))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, PartitionState)
         require_keys(state.inner_states, transforms)
@@ -148,4 +187,26 @@ def partition(
             updates, states[label] = tx.update(updates, state.inner_states[label], params, **extra)
         return updates, PartitionState(flattenable(states))
 
-    return GradientTransformation(init, update)
+    def roles(params: Tree) -> dict[str, LeafRole]:
+        parts = [_roles_within(members[k], mask, params) for k, mask in masks(params).items()]
+        return dict.fromkeys(trained_paths(params)) | dict(collections.ChainMap(*parts))
+
+    def frozen(params: Tree) -> set[str]:
+        own = ((members[k].traits.frozen, mask) for k, mask in masks(params).items())
+        return {path for frozen, mask in own if frozen for path in frozen(selected(mask, params))}
+
+    def labelled(state: Any, params: Tree) -> list[Member]:
+        own, states = masks(params), state.inner_states
+        return [Member(tx, states[k].inner_state, k, own[k]) for k, tx in members.items()]
+
+    kinds = {tx.traits.yields for tx in members.values()}
+    is_uniform = len(kinds) == 1 and not any(map(callable, kinds))
+    return Stage(
+        init,
+        update,
+        yields=kinds.pop() if is_uniform else roles,
+        takes_sparse_rows=True,
+        takes_gate=True,
+        frozen=frozen if any(tx.traits.frozen for tx in members.values()) else None,
+        members=labelled,
+    )

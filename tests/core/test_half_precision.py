@@ -111,10 +111,12 @@ def test_float16_gradients_for_float32_parameters_do_not_underflow():
         assert_close(tx.update(jnp.float16(2**-10), tx.init(1.0))[0], -1e-6 * 2**-10)
 
 
-def test_without_params_a_bfloat16_model_is_not_widened():
+def test_without_params_a_bfloat16_model_is_not_widened_and_a_step_is_refused():
     g = jnp.ones(2, BF16)
-    for tx in (gx.adam(), gx.clip_by_global_norm(1.0)):
+    for tx in (gx.scale(2.0), gx.clip_by_global_norm(1.0)):
         assert tx.update(g, tx.init(g))[0].dtype == BF16
+    with pytest.raises(ValueError, match="needs the parameters"):
+        gx.adam().update(g, gx.adam().init(g))
 
 
 def test_a_foreign_stage_gets_float32_gradients_of_float16_parameters_whole():

@@ -2,7 +2,6 @@ import jax
 
 import gradxform as gx
 from gradxform.base.numerics import is_inexact, square, widen
-from gradxform.base.types import LookaheadParams
 from gradxform.core.reductions import global_dot, global_sum
 from gradxform.optimizers.curvature.backtracking import scale_by_backtracking_linesearch
 from gradxform.optimizers.curvature.lbfgs import lbfgs
@@ -10,7 +9,7 @@ from gradxform.optimizers.curvature.zoom import scale_by_zoom_linesearch
 from gradxform.optimizers.tuning_free.schedule_free import schedule_free
 from gradxform.testing import Subject
 from gradxform.transforms.plateau import reduce_on_plateau
-from gradxform.wrappers.lookahead import lookahead
+from gradxform.wrappers.lookahead import LookaheadParams, lookahead
 
 
 def bowl(params, grads):

@@ -88,8 +88,19 @@ def test_each_transformation_is_lazy_or_refuses_by_name(name, summed):
         assert subject.tx.update.name in refusal.where
         assert "SparseRows" in refusal.reason
     else:
-        if not name.startswith("scale_by_"):  # Those run inside their optimizers.
+        # The former run inside their optimizers, and the latter is lazy over a whole window.
+        if not name.startswith(("scale_by_", "MultiSteps")):
             assert_is_lazy(subject, summed)
+
+
+@pytest.mark.parametrize("mean", [True, False])
+def test_multi_steps_takes_the_step_of_the_summed_rows(mean):
+    tx = gx.adamw(0.1, weight_decay=0.3)
+    windows = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), SPARSE)
+    windows["bias"] = windows["bias"].sum(1)
+    got = Subject(gx.MultiSteps(tx, 2, mean)).run(PARAMS, SPARSE)
+    want = Subject(gx.chain(gx.scale(0.5 if mean else 1.0), tx)).run(PARAMS, windows)
+    assert_close((got[0], got[1].inner_opt_state), want)
 
 
 class Peak(NamedTuple):

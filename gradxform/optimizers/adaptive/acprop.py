@@ -1,18 +1,25 @@
 """ACProp."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import average_weight, denominator, moving_average
-from gradxform.base.types import Array, GradientTransformation, Mask
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    bounded,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adabelief import ScaleByBeliefState
-from gradxform.optimizers.adaptive.adam import bounded_square
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -32,16 +39,14 @@ def scale_by_acprop(
     Zhuang et al., "Momentum centering and asynchronous update for adaptive gradient methods", 2021.
     """
 
-    def scalars(t: Array) -> Any:
-        root = jnp.sqrt(average_weight(b2, jnp.maximum(t - 1, 1)))
-        return root, root * jnp.where(t == 1, 1.0, eps), eps_root / (1 - b2)
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
+        nu_hat = debiased(nu, b2, jnp.maximum(t - 1, 1))
+        step = g / denominator(nu_hat, jnp.where(t == 1, 1.0, eps))
+        mu = moving_average(mu, g, b1)
+        nu = moving_average(nu, square(bounded(g - mu)) + eps_root / (1 - b2), b2)
+        return step, mu, nu
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Any) -> tuple[Array, ...]:
-        root, offset, floor = scalars
-        step, mu = root * g / denominator(nu, offset), moving_average(mu, g, b1)
-        return step, mu, moving_average(nu, bounded_square(g - mu) + floor, b2)
-
-    return lift(rule, ScaleByBeliefState, scalars=scalars, mu=Slot(), nu=Slot(squares=True))
+    return lift(rule, ScaleByBeliefState, yields="direction", mu=Slot(), nu=Slot(squares=True))
 
 
 @transformation

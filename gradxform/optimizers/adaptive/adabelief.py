@@ -1,15 +1,26 @@
 """AdaBelief."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import moving_average
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections, bounded_square
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
+from gradxform.optimizers.adaptive.adam import nesterov_mean
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -40,19 +51,13 @@ def scale_by_belief(
     2020.
     """
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Any) -> tuple[Array, ...]:
-        corrections, floor = scalars
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
-        nu = moving_average(nu, bounded_square(g - mu) + floor, b2)
-        return corrections.step(g, mu, nu), mu, nu
+        nu = moving_average(nu, square(bounded(g - mu)) + eps_root / (1 - b2), b2)
+        mu_hat = nesterov_mean(g, mu, b1, t) if nesterov else debiased(mu, b1, t)
+        return mu_hat / denominator(debiased(nu, b2, t), eps), mu, nu
 
-    return lift(
-        rule,
-        ScaleByBeliefState,
-        scalars=lambda t: (Corrections.at(t, b1, b2, eps, 0.0, nesterov), eps_root / (1 - b2)),
-        mu=Slot(),
-        nu=Slot(squares=True),
-    )
+    return lift(rule, ScaleByBeliefState, yields="direction", mu=Slot(), nu=Slot(squares=True))
 
 
 @transformation

@@ -4,13 +4,23 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import denominator, moving_average, safe_sqrt, square
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    chain,
+    denominator,
+    lift,
+    moving_average,
+    safe_sqrt,
+    square,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -41,7 +51,13 @@ def scale_by_adadelta(rho: Decay = 0.9, eps: NonNegative = 1e-6) -> GradientTran
         spread = denominator(moving_average(a + floor, square(g), rho))
         return g / spread * safe_sqrt(b + rho * eps), a, b
 
-    return lift(rule, ScaleByAdaDeltaState, e_g=Slot(squares=True), e_x=Slot(squares=True))
+    return lift(
+        rule,
+        ScaleByAdaDeltaState,
+        yields="direction",
+        e_g=Slot(squares=True),
+        e_x=Slot(squares=True),
+    )
 
 
 @transformation

@@ -2,13 +2,21 @@
 
 from typing import NamedTuple
 
-from gradxform.base.checks import NonNegative, Rate
-from gradxform.base.numerics import bounded_sum, denominator, placed, square
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded_sum,
+    chain,
+    denominator,
+    epsilons,
+    lift,
+    square,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -50,11 +58,12 @@ def accumulate_squares(
 
     def rule(g: Array, total: Array, *, scalars: Array) -> tuple[Array, Array]:
         total = bounded_sum(total, square(g))
-        return g / denominator(scalars * total, *placed(eps, eps_in_sqrt)), total
+        return g / denominator(scalars * total, *epsilons(eps, eps_in_sqrt)), total
 
     return lift(
         rule,
         ScaleByRssWithCountState if average else ScaleByRssState,
+        yields="direction",
         scalars=lambda t: 1 / t.astype(float) if average else 1.0,
         sum_of_squares=Slot(initial_accumulator_value, squares=True),
     )

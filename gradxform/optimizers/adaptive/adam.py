@@ -2,22 +2,24 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import (
-    average_weight,
-    bounded,
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Scalar,
+    Slot,
+    Tree,
+    chain,
+    debiased,
     denominator,
-    is_zero,
+    lift,
     moving_average,
     square,
+    transformation,
 )
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -30,45 +32,9 @@ class ScaleByAdamState(NamedTuple):
     nu: Tree
 
 
-class Corrections(NamedTuple):
-    """Adam's bias corrections and epsilons at one step, folded together to save work per leaf."""
-
-    mu: Scalar
-    g: Scalar | None
-    eps: Scalar
-    eps_root: Scalar
-
-    @classmethod
-    def at(
-        cls, t: Any, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, nesterov: bool = False
-    ) -> "Corrections":
-        """The factors at step `t`; with `None`, nothing is corrected. See `scale_by_adam`."""
-        if t is None:
-            return cls(b1, 1 - b1, eps, eps_root) if nesterov else cls(1.0, None, eps, eps_root)
-        weight = average_weight(b2, t)
-        root = weight / jnp.sqrt(weight)  # NaN, not a silent zero, if a traced `b2` is 1.
-        eps, eps_root = eps * root, eps_root if is_zero(eps_root) else eps_root * weight
-        if nesterov:
-            mu = root * b1 / average_weight(b1, t + 1.0)
-            return cls(mu, root * (1 - b1) / average_weight(b1, t), eps, eps_root)
-        return cls(root / average_weight(b1, t), None, eps, eps_root)
-
-    def mean(self, g: Array, mu: Array) -> Array:
-        """`m'`, times `sqrt(1 - b2^t)`."""
-        return self.mu * mu if self.g is None else self.mu * mu + self.g * g
-
-    def spread(self, nu: Array) -> Array:
-        """`sqrt(v' + eps_root) + eps`, times `sqrt(1 - b2^t)`."""
-        return denominator(nu, self.eps, self.eps_root)
-
-    def step(self, g: Array, mu: Array, nu: Array) -> Array:
-        """`m' / (sqrt(v' + eps_root) + eps)`."""
-        return self.mean(g, mu) / self.spread(nu)
-
-
-def bounded_square(x: Array) -> Array:
-    """`|x|²` for a sum of several gradients, which may exceed the lifter's cap on each."""
-    return square(bounded(x, 0.99 * float(jnp.finfo(x.dtype).max) ** 0.5))
+def nesterov_mean(g: Array, mu: Array, b1: Scalar, t: Array) -> Array:
+    """The debiased first moment one step ahead, as if `g` were to come again (Dozat, 2016)."""
+    return debiased(b1 * mu, b1, t + 1.0) + debiased((1 - b1) * g, b1, t)
 
 
 @transformation
@@ -100,19 +66,18 @@ def scale_by_adam(
         bias_correction: Whether to divide by `1 - b^t`.
     """
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Corrections) -> tuple[Array, ...]:
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
         nu = moving_average(nu, square(g), b2)
-        return scalars.step(g, mu, nu), mu, nu
+        if bias_correction:
+            mu_hat = nesterov_mean(g, mu, b1, t) if nesterov else debiased(mu, b1, t)
+            nu_hat = debiased(nu, b2, t)
+        else:
+            mu_hat, nu_hat = moving_average(mu, g, b1) if nesterov else mu, nu
+        return mu_hat / denominator(nu_hat, eps, eps_root), mu, nu
 
     return lift(
-        rule,
-        ScaleByAdamState,
-        scalars=lambda t: Corrections.at(
-            t if bias_correction else None, b1, b2, eps, eps_root, nesterov
-        ),
-        mu=Slot(dtype=mu_dtype),
-        nu=Slot(squares=True),
+        rule, ScaleByAdamState, yields="direction", mu=Slot(dtype=mu_dtype), nu=Slot(squares=True)
     )
 
 

@@ -4,15 +4,25 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Positive, Rate
-from gradxform.base.numerics import moving_average, square
-from gradxform.base.types import Array, GradientTransformation, Mask
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections, ScaleByAdamState
-from gradxform.optimizers.joint import magnitude, quotient
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    Positive,
+    Rate,
+    Slot,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    magnitude,
+    moving_average,
+    quotient,
+    square,
+    transformation,
+)
+from gradxform.optimizers.adaptive.adam import ScaleByAdamState
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -30,19 +40,15 @@ def scale_by_adam_atan2(
     Everett et al., "Scaling exponents across parameterizations and optimizers", 2024.
     """
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Corrections) -> tuple[Array, ...]:
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         mu, nu = moving_average(mu, g, b1), moving_average(nu, square(g), b2)
-        ratio = scalars.step(g, mu, nu) / b
+        ratio = debiased(mu, b1, t) / (b * denominator(debiased(nu, b2, t)))
         if jnp.iscomplexobj(ratio):
             return a * ratio * quotient(jnp.arctan(magnitude(ratio)), magnitude(ratio)), mu, nu
         return a * jnp.arctan(ratio), mu, nu
 
     return lift(
-        rule,
-        ScaleByAdamState,
-        scalars=lambda t: Corrections.at(t, b1, b2, 0.0, 0.0),
-        mu=Slot(dtype=mu_dtype),
-        nu=Slot(squares=True),
+        rule, ScaleByAdamState, yields="direction", mu=Slot(dtype=mu_dtype), nu=Slot(squares=True)
     )
 
 

@@ -2,14 +2,21 @@
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import average_weight, moving_average
-from gradxform.base.types import Array, GradientTransformation, Mask
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    chain,
+    debiased,
+    lift,
+    moving_average,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import ScaleByAdamState
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -27,18 +34,12 @@ def scale_by_adamax(
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015, section 7.
     """
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Array) -> tuple[Array, ...]:
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
         nu = jnp.maximum(b2 * nu, jnp.abs(g) + eps)
-        return scalars * mu / jnp.where(nu == 0, 1, nu), mu, nu
+        return debiased(mu, b1, t) / jnp.where(nu == 0, 1, nu), mu, nu
 
-    return lift(
-        rule,
-        ScaleByAdamState,
-        scalars=lambda t: 1 / average_weight(b1, t),
-        mu=Slot(),
-        nu=Slot(squares=True),
-    )
+    return lift(rule, ScaleByAdamState, yields="direction", mu=Slot(), nu=Slot(magnitudes=True))
 
 
 @transformation

@@ -1,17 +1,27 @@
 """Adan."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import average_weight, moving_average
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections, bounded_square
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -47,24 +57,18 @@ def scale_by_adan(
     2022.
     """
 
-    def scalars(t: Array) -> tuple[Any, ...]:
-        v_weight = b2 * jnp.sqrt(average_weight(b3, t)) / average_weight(b2, t)
-        return Corrections.at(t, b1, b3, eps, eps_root), v_weight, t == 1
-
-    def rule(
-        g: Array, m: Array, v: Array, n: Array, last: Array, *, scalars: Any
-    ) -> tuple[Array, ...]:
-        corrections, v_weight, is_first = scalars
-        change = jnp.where(is_first, 0, g - last)
+    def rule(g: Array, m: Array, v: Array, n: Array, last: Array, *, t: Array) -> tuple[Array, ...]:
+        change = jnp.where(t == 1, 0, g - last)
         m = moving_average(m, g, b1)
         v = moving_average(v, change, b2)
-        n = moving_average(n, bounded_square(g + b2 * change), b3)
-        return (corrections.mean(g, m) + v_weight * v) / corrections.spread(n), m, v, n, g
+        n = moving_average(n, square(bounded(g + b2 * change)), b3)
+        mean = debiased(m, b1, t) + b2 * debiased(v, b2, t)
+        return mean / denominator(debiased(n, b3, t), eps, eps_root), m, v, n, g
 
     return lift(
         rule,
         ScaleByAdanState,
-        scalars=scalars,
+        yields="direction",
         counter="t",
         m=Slot(),
         v=Slot(),

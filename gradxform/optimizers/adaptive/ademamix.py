@@ -2,22 +2,29 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.base.checks import Decay, DecayOrSchedule, NonNegative, Rate, require_state
-from gradxform.base.numerics import (
+from gradxform.extend import (
+    Array,
+    Decay,
+    DecayOrSchedule,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Scalar,
+    Slot,
+    Tree,
     bounded_sum,
+    chain,
+    debiased,
+    denominator,
+    lift,
     moving_average,
     safe_increment,
     square,
+    transformation,
     value_at,
     zero_count,
 )
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.core.walk import Leafwise, Plan
-from gradxform.optimizers.adaptive.adam import Corrections
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -27,13 +34,6 @@ class ScaleByAdemamixState(NamedTuple):
 
     count: Array  # type: ignore[assignment]
     count_m2: Array
-    m1: Tree
-    m2: Tree
-    nu: Tree
-
-
-class _Averages(NamedTuple):
-    count: Array  # type: ignore[assignment]
     m1: Tree
     m2: Tree
     nu: Tree
@@ -68,30 +68,29 @@ def scale_by_ademamix(
     Pagliardini, Ablin and Grangier, "The AdEMAMix optimizer: better, faster, older", 2024.
     """
 
-    def scalars(t: Array) -> Any:
-        corrections = Corrections.at(t, b1, b2, eps, eps_root)
-        root = Corrections.at(t, 0.0, b2, eps, eps_root).mu
-        return corrections, root * value_at(alpha, t - 1), value_at(b3, t - 1)
+    def scalars(t: Array, *, state: ScaleByAdemamixState) -> tuple[Any, dict[str, Array]]:
+        schedules = value_at(alpha, t - 1), value_at(b3, t - 1)
+        return schedules, {"count_m2": safe_increment(state.count_m2)}
 
-    def rule(g: Array, fast: Array, slow: Array, nu: Array, *, scalars: Any) -> tuple[Array, ...]:
-        corrections, share, decay = scalars
-        fast, slow = moving_average(fast, g, b1), slow + (1 - decay) * (g - slow)
+    def rule(
+        g: Array, m1: Array, m2: Array, nu: Array, *, t: Array, scalars: Any
+    ) -> tuple[Array, ...]:
+        alpha, b3 = scalars
+        m1 = moving_average(m1, g, b1)
+        m2 = m2 + (1 - b3) * (g - m2)
         nu = moving_average(nu, square(g), b2)
-        return (corrections.mean(g, fast) + share * slow) / corrections.spread(nu), fast, slow, nu
+        mean = debiased(m1, b1, t) + alpha * m2
+        return mean / denominator(debiased(nu, b2, t), eps, eps_root), m1, m2, nu
 
-    mean = Slot(dtype=mu_dtype)
-    inner = lift(rule, _Averages, scalars=scalars, m1=mean, m2=mean, nu=Slot(squares=True))
-
-    def with_count(count: Array, averages: _Averages) -> ScaleByAdemamixState:
-        return ScaleByAdemamixState(count_m2=count, **averages._asdict())
-
-    def plan(state: Any) -> Plan:
-        require_state(state, ScaleByAdemamixState)
-        passes, averages = inner.update.plan(state)  # type: ignore[attr-defined]
-        return Plan(passes, lambda: with_count(safe_increment(state.count_m2), averages()))
-
-    return GradientTransformation(
-        lambda params: with_count(zero_count(), inner.init(params)), Leafwise(plan)
+    return lift(
+        rule,
+        ScaleByAdemamixState,
+        yields="direction",
+        scalars=scalars,
+        shared={"count_m2": lambda params: zero_count()},
+        m1=Slot(dtype=mu_dtype),
+        m2=Slot(dtype=mu_dtype),
+        nu=Slot(squares=True),
     )
 
 
@@ -133,18 +132,16 @@ def scale_by_simplified_ademamix(
     variants", 2025.
     """
 
-    def scalars(t: Array) -> Corrections:
-        corrections = Corrections.at(t, 0.0, b2, eps, eps_root)
-        return corrections._replace(g=corrections.mu * value_at(alpha, t - 1))
-
-    def rule(g: Array, m: Array, nu: Array, *, scalars: Corrections) -> tuple[Array, ...]:
-        m, nu = bounded_sum(b1 * m, g), moving_average(nu, square(g), b2)
-        return scalars.step(g, m, nu), m, nu
+    def rule(g: Array, m: Array, n: Array, *, t: Array, scalars: Scalar) -> tuple[Array, ...]:
+        m = bounded_sum(b1 * m, g)
+        n = moving_average(n, square(g), b2)
+        return (m + scalars * g) / denominator(debiased(n, b2, t), eps, eps_root), m, n
 
     return lift(
         rule,
         ScaleBySimplifiedAdEMAMixState,
-        scalars=scalars,
+        yields="direction",
+        scalars=lambda t: value_at(alpha, t - 1),
         counter="t",
         m=Slot(),
         n=Slot(squares=True),

@@ -4,16 +4,26 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Positive, Rate, require
-from gradxform.base.numerics import bounded, denominator, square, square_limit
-from gradxform.base.types import Array, GradientTransformation, Schedule
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.core.schedule import schedule
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Positive,
+    Rate,
+    Schedule,
+    Slot,
+    bounded,
+    chain,
+    denominator,
+    lift,
+    magnitude,
+    quotient,
+    require,
+    schedule,
+    square,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import ScaleByAdamState
-from gradxform.optimizers.joint import magnitude, quotient
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -70,14 +80,19 @@ def scale_by_adopt(
 
     def rule(g: Array, mu: Array, nu: Array, *, scalars: Any) -> tuple[Array, ...]:
         mu_share, nu_share, limit = scalars
-        normed = bounded(g / jnp.maximum(denominator(nu), eps), square_limit(g))
+        normed = bounded(g / jnp.maximum(denominator(nu), eps))
         if limit is not None:
             normed = _clipped(normed, limit)
         mu, nu = mu + mu_share * (normed - mu), nu + nu_share * (square(g) - nu)
         return mu + mu_share * (normed - mu) if nesterov else mu, mu, nu
 
     return lift(
-        rule, ScaleByAdamState, scalars=scalars, mu=Slot(dtype=mu_dtype), nu=Slot(squares=True)
+        rule,
+        ScaleByAdamState,
+        yields="direction",
+        scalars=scalars,
+        mu=Slot(dtype=mu_dtype),
+        nu=Slot(squares=True),
     )
 
 

@@ -4,13 +4,22 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import average_weight, denominator, moving_average, square
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -43,26 +52,21 @@ def scale_by_amsgrad(
     Reddi, Kale and Kumar, "On the convergence of Adam and beyond", 2018.
     """
 
-    def scalars(t: Array) -> tuple[Scalar, Scalar]:
-        return (
-            1 / average_weight(b1, t) if bias_correction_mu else 1.0,
-            1 / average_weight(b2, t) if bias_correction_nu else 1.0,
-        )
-
-    def rule(g: Array, mu: Array, nu: Array, peak: Array, *, scalars: Any) -> tuple[Array, ...]:
-        mu_correction, nu_correction = scalars
+    def rule(g: Array, mu: Array, nu: Array, nu_max: Array, *, t: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
         nu = moving_average(nu, square(g), b2)
-        peak = jnp.maximum(peak, nu_correction * nu)
-        return mu_correction * mu / denominator(peak, eps, eps_root), mu, nu, peak
+        mu_hat = debiased(mu, b1, t) if bias_correction_mu else mu
+        nu_max = jnp.maximum(nu_max, debiased(nu, b2, t) if bias_correction_nu else nu)
+        return mu_hat / denominator(nu_max, eps, eps_root), mu, nu, nu_max
 
+    squares = Slot(squares=True)
     return lift(
         rule,
         ScaleByAmsgradState,
-        scalars=scalars,
+        yields="direction",
         mu=Slot(dtype=mu_dtype),
-        nu=Slot(squares=True),
-        nu_max=Slot(squares=True),
+        nu=squares,
+        nu_max=squares,
     )
 
 

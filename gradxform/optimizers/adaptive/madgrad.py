@@ -1,17 +1,28 @@
 """MADGRAD."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import bounded, bounded_sum, square, value_at
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers import joint
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded,
+    bounded_sum,
+    chain,
+    largest_float,
+    lift,
+    own_state,
+    quotient,
+    square,
+    transformation,
+    value_at,
+)
 from gradxform.transforms.weight_decay import add_decayed_weights
 
 
@@ -46,24 +57,21 @@ def scale_by_madgrad(
     def rule(
         g: Array, v: Array, s: Array, origin: Array, *, param: Array, scalars: Array
     ) -> tuple[Array, ...]:
-        v = bounded_sum(v, bounded(scalars * square(g), float(jnp.finfo(v.dtype).max) / 2))
+        v = bounded_sum(v, bounded(scalars * square(g), largest_float(v) / 2))
         s = bounded_sum(s, scalars * g)
-        pull = joint.quotient(s, _cube_root(v) + eps)
-        return (1 - momentum) * (param - origin + pull), v, s, origin
+        pull = quotient(s, _cube_root(v) + eps)
+        return (1 - momentum) * (origin - pull - param), v, s, origin
 
-    inner = lift(
+    tx = lift(
         rule,
         MadgradState,
         scalars=lambda t: value_at(learning_rate, t - 1) * jnp.sqrt(t.astype(float)),
+        yields="step",
         grad_sum_sq=Slot(squares=True, exact=True),
         s=Slot(exact=True),
-        x0=joint.ORIGIN,
+        x0=Slot(jnp.copy),
     )
-
-    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        return inner.update(updates, state, params)
-
-    return joint.descending(inner.init, update, MadgradState)
+    return tx.declaring(rate=lambda state: value_at(learning_rate, own_state(state).count))
 
 
 @transformation

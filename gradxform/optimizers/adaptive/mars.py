@@ -4,14 +4,22 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import bounded
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded,
+    chain,
+    largest_float,
+    lift,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import adamw
-from gradxform.storage.slots import Slot
 from gradxform.transforms.clipping import clip_by_global_norm
 
 
@@ -35,11 +43,12 @@ def scale_by_mars(gamma: NonNegative = 0.025, b1: Decay = 0.95) -> GradientTrans
     """
 
     def rule(g: Array, last: Array, *, scalars: Array) -> tuple[Array, Array]:
-        return bounded(g + scalars * (g - last), float(jnp.finfo(g.dtype).max)), g
+        return bounded(g + scalars * (g - last), largest_float(g)), g
 
     return lift(
         rule,
         ScaleByMarsState,
+        yields="gradient",
         scalars=lambda t: jnp.where(t == 1, 0.0, gamma * b1 / (1 - b1)),
         last_grad=Slot(),
     )

@@ -4,14 +4,25 @@ from typing import Annotated, Any, TypeAlias
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Domain, NonNegative, Rate
-from gradxform.base.numerics import average_weight, moving_average, square
-from gradxform.base.types import Array, GradientTransformation, Scalar
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections, ScaleByAdamState
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    Domain,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Scalar,
+    Slot,
+    average_weight,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
+from gradxform.optimizers.adaptive.adam import ScaleByAdamState, nesterov_mean
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 Threshold: TypeAlias = Annotated[
@@ -56,23 +67,28 @@ def scale_by_radam(
     Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
     """
 
-    def scalars(t: Array) -> tuple[Any, ...]:
+    def rectifier(t: Array) -> tuple[Array, Array]:
         rho = _window(t, b2)
         is_ready = rho > threshold
         rho, top = jnp.where(is_ready, rho, 5.0), jnp.where(is_ready, 2 / (1 - b2) - 1, 5.0)
-        r = jnp.sqrt((rho - 4) / (top - 4) * (rho - 2) / (top - 2) * top / rho)
-        # Where there is no denominator, take back the correction that was folded in for it.
-        factor = r / jnp.where(is_ready, 1, jnp.sqrt(average_weight(b2, t)))
-        return Corrections.at(t, b1, b2, eps, eps_root, nesterov), is_ready, factor
+        return is_ready, jnp.sqrt((rho - 4) / (top - 4) * (rho - 2) / (top - 2) * top / rho)
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Any) -> tuple[Array, ...]:
-        corrections, is_ready, factor = scalars
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array, scalars: Any) -> tuple[Array, ...]:
+        is_ready, r = scalars
         mu = moving_average(mu, g, b1)
         nu = moving_average(nu, square(g), b2)
-        spread = jnp.where(is_ready, corrections.spread(nu), 1)
-        return factor * corrections.mean(g, mu) / spread, mu, nu
+        mu_hat = nesterov_mean(g, mu, b1, t) if nesterov else debiased(mu, b1, t)
+        spread = jnp.where(is_ready, denominator(debiased(nu, b2, t), eps, eps_root), 1)
+        return r * mu_hat / spread, mu, nu
 
-    return lift(rule, ScaleByAdamState, scalars=scalars, mu=Slot(), nu=Slot(squares=True))
+    return lift(
+        rule,
+        ScaleByAdamState,
+        yields="direction",
+        scalars=rectifier,
+        mu=Slot(),
+        nu=Slot(squares=True),
+    )
 
 
 @transformation

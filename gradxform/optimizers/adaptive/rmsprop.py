@@ -4,14 +4,26 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate, require
-from gradxform.base.numerics import average_weight, denominator, moving_average, placed, square
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Scalar,
+    Slot,
+    Tree,
+    average_weight,
+    chain,
+    denominator,
+    epsilons,
+    lift,
+    moving_average,
+    require,
+    square,
+    transformation,
+)
 from gradxform.optimizers.descent.sgd import optional_trace
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -61,12 +73,12 @@ def _rms(
         nu = moving_average(nu, square(g), memory)
         spread = correction * nu
         if not centered:
-            return g / denominator(spread, *placed(eps, eps_in_sqrt)), nu
+            return g / denominator(spread, *epsilons(eps, eps_in_sqrt)), nu
         mu = moving_average(mu, g, decay)
         # Under a steady gradient the difference is rounding noise, and may be negative.
         noise = float(jnp.finfo(nu.dtype).eps) * spread
         variance = jnp.maximum(spread - square(correction * mu), noise)
-        return g / denominator(variance, *placed(eps, eps_in_sqrt)), nu, mu
+        return g / denominator(variance, *epsilons(eps, eps_in_sqrt)), nu, mu
 
     counts = from_first or debias
     slots: dict[str, Any] = {"nu": Slot(0.0 if from_first else start, squares=True, exact=centered)}
@@ -74,7 +86,7 @@ def _rms(
     if centered:
         slots["mu"] = Slot(exact=True)  # The variance is a small difference of the two.
         state = ScaleByRStdDevWithCountState if counts else ScaleByRStdDevState
-    return lift(rule, state, scalars=scalars, **slots)
+    return lift(rule, state, yields="direction", scalars=scalars, **slots)
 
 
 @transformation

@@ -2,14 +2,22 @@
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import moving_average, square
-from gradxform.base.types import Array, GradientTransformation
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections, ScaleByAdamState
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    chain,
+    debiased,
+    denominator,
+    lift,
+    moving_average,
+    square,
+    transformation,
+)
+from gradxform.optimizers.adaptive.adam import ScaleByAdamState
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -30,16 +38,16 @@ def scale_by_yogi(
     Zaheer et al., "Adaptive methods for nonconvex optimization", 2018.
     """
 
-    def rule(g: Array, mu: Array, nu: Array, *, scalars: Corrections) -> tuple[Array, ...]:
+    def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         power = square(g)
         mu = moving_average(mu, g, b1)
         nu = nu - (1 - b2) * jnp.sign(nu - power) * power
-        return scalars.step(g, mu, nu), mu, nu
+        return debiased(mu, b1, t) / denominator(debiased(nu, b2, t), eps, eps_root), mu, nu
 
     return lift(
         rule,
         ScaleByAdamState,
-        scalars=lambda t: Corrections.at(t, b1, b2, eps, eps_root),
+        yields="direction",
         mu=Slot(),
         nu=Slot(initial_accumulator_value, squares=True),
     )

@@ -6,11 +6,22 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, Domain, NonNegative, Positive, require_state
-from gradxform.base.numerics import cast
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import all_finite
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    Domain,
+    GradientTransformation,
+    NonNegative,
+    Positive,
+    Scalar,
+    Stage,
+    Tree,
+    all_finite,
+    cast,
+    require_state,
+    transformation,
+)
 from gradxform.optimizers.curvature.linesearch import (
     Growth,
     Line,
@@ -127,4 +138,4 @@ def scale_by_backtracking_linesearch(
             step, info = jax.lax.stop_gradient((step, info))
             return line.scaled(step), ScaleByBacktrackingLinesearchState(step, value, stored, info)
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="gradient")

@@ -5,17 +5,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Rate, require, require_state
-from gradxform.base.numerics import cast, safe_increment, squarable, zero_count
-from gradxform.base.shards import split_like
-from gradxform.base.trees import bare, gradient_point
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain, identity
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import global_dot, global_norm
+from gradxform.extend import (
+    Array,
+    Count,
+    GradientTransformation,
+    Rate,
+    Slot,
+    Stage,
+    Tree,
+    bare,
+    bounded_or_nan,
+    cast,
+    chain,
+    global_dot,
+    global_norm,
+    gradient_point,
+    identity,
+    require,
+    require_state,
+    safe_increment,
+    split_like,
+    transformation,
+    zero_count,
+)
 from gradxform.optimizers.curvature.linesearch import TrainedLeaves, scalar_dtype, zero_gradient
 from gradxform.optimizers.curvature.zoom import scale_by_zoom_linesearch
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -112,7 +126,7 @@ def scale_by_lbfgs(
             pairs = zip(leaves.pick(memory, "`state`"), changes, strict=True)
             return changes, [jnp.asarray(rows).at[order[-1]].set(x) for rows, x in pairs]
 
-        g = [squarable(x) for x in leaves.updates]
+        g = [bounded_or_nan(x) for x in leaves.updates]
         s, all_s = remember(leaves.point, state.params, state.diff_params_memory)
         y, all_y = remember(g, state.updates, state.diff_updates_memory)
         weights = jnp.asarray(state.weights_memory)
@@ -134,7 +148,7 @@ def scale_by_lbfgs(
             weights,
         )
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="direction")
 
 
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")

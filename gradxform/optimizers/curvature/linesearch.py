@@ -7,15 +7,30 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Domain, Refusal, require
-from gradxform.base.numerics import cast, dtype_of, real_dtype, widen, working_dtype
-from gradxform.base.trees import Leaves, gradient_point, is_trained, numeric_part, require_params
-from gradxform.base.types import Array, Scalar, Tree
-from gradxform.core.applying import has_narrow_leaves
-from gradxform.core.reductions import global_dot
-from gradxform.core.rule import checked_updates, map_updates
-from gradxform.storage.slots import Slot
-from gradxform.transforms.scaling import multiply
+from gradxform.extend import (
+    Array,
+    Domain,
+    Leaves,
+    Refusal,
+    Scalar,
+    Slot,
+    Tree,
+    cast,
+    checked_updates,
+    dtype_of,
+    global_dot,
+    gradient_point,
+    has_narrow_leaves,
+    is_trained,
+    map_updates,
+    multiply,
+    numeric_part,
+    real_dtype,
+    require,
+    require_params,
+    widen,
+    working_dtype,
+)
 
 Growth: TypeAlias = Annotated[Scalar, Domain("a number >= 1", lambda x: x >= 1)]
 
@@ -39,10 +54,10 @@ class TrainedLeaves:
 
     def put(self, values: list[Any], tree: Tree) -> Tree:
         """`tree` with `values` in place of its trained leaves, in the dtypes that those had."""
-        merged, structure = self.leaves.align_state(tree, "`state`")
+        merged, rebuild = self.leaves.align_state(tree, "`state`")
         for index, value in zip(self.indices, values, strict=True):
             merged[index] = cast(value, dtype_of(merged[index]))
-        return structure.unflatten(merged)
+        return rebuild(merged)
 
 
 class Point(NamedTuple):
@@ -67,7 +82,7 @@ class Line(TrainedLeaves):
             value_fn(self.put(x, gradient_point(params)), **extra), self.dtype
         )
         # The caller has conjugated a complex gradient; the state holds it as JAX returns it.
-        grad = map_updates(jnp.conj, numeric_part(grad), params, None)
+        grad = map_updates(jnp.conj, numeric_part(grad), params)
         self.grad = self._like_point(self.pick(grad, "`grad`"))
         self.origin = self._point(0, value, self.grad)
 

@@ -5,20 +5,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, require_state
-from gradxform.base.numerics import cast, is_inexact, zero_count
-from gradxform.base.shards import split_like
-from gradxform.base.trees import Leaves, fitted, gradient_point, require_params
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.branching import either
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import scaled_global_norm
-from gradxform.core.rule import checked_updates, map_updates
-from gradxform.optimizers import joint
-
-
-class NormalizeState(NamedTuple):
-    """`normalize` remembers nothing."""
+from gradxform.extend import (
+    Array,
+    Count,
+    GradientTransformation,
+    Slot,
+    Tree,
+    cast,
+    checked_updates,
+    either,
+    fitted,
+    gradient_point,
+    is_inexact,
+    map_trained,
+    require_params,
+    require_state,
+    split_like,
+    stage,
+    transformation,
+    zero_count,
+)
 
 
 class SAMState(NamedTuple):
@@ -28,20 +34,6 @@ class SAMState(NamedTuple):
     opt_state: Any
     adv_state: Any
     cache: Tree
-
-
-@transformation
-def normalize() -> GradientTransformation:
-    """Divide the updates by their joint norm. Zeros stay zeros."""
-
-    def rule(g: Array, *, scalars: Any) -> Array:
-        return g * scalars[0] * scalars[1]
-
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        size, unit = scaled_global_norm(Leaves(updates).trained(params))
-        return map_updates(rule, updates, params, (unit, joint.quotient(1, size))), state
-
-    return GradientTransformation(lambda params: NormalizeState(), update)
 
 
 @transformation
@@ -73,7 +65,7 @@ def sam(
 
     def init(params: Tree) -> SAMState:
         params = gradient_point(params)
-        cache = None if opaque_mode else jax.tree.map(joint.ORIGIN.first_value, params)
+        cache = None if opaque_mode else Slot("param").first_values(params)
         return SAMState(zero_count(), descent.init(params), ascent.init(params), cache)
 
     def rested(adv_state: Any, params: Tree) -> Any:
@@ -92,7 +84,7 @@ def sam(
         adv_state = state.adv_state
         for index in range(int(sync_period) - 1):
             steps, adv_state = ascent.update(updates, adv_state, point, **extra)
-            point = fitted(point, joint.terms(lambda u, p: p - u, steps, point))
+            point = fitted(point, map_trained(lambda u, p: p - u, steps, point))
             updates = grad_fn(point, index)
             if batch_axis_name is not None:
                 updates = jax.lax.pmean(updates, batch_axis_name)
@@ -113,23 +105,23 @@ def sam(
 
         def in_place_of_updates(steps: Tree) -> Tree:
             """The branches must agree in type, and on the leaves that are not trained."""
-            return joint.combined(
+            return map_trained(
                 lambda g, p, u: split_like(cast(u, g.dtype), g), updates, params, steps
             )
 
         def climb() -> tuple[Tree, Any]:
             steps, adv_state = ascent.update(updates, state.adv_state, params, **extra)
-            steps = joint.combined(lambda u, p: -u, steps, params)
+            steps = map_trained(lambda u, p: -u, steps, params)
             return in_place_of_updates(steps), (state.opt_state, adv_state)
 
         def descend() -> tuple[Tree, Any]:
             start = fitted(params, cache)
             steps, opt_state = descent.update(updates, state.opt_state, start, **extra)
-            steps = joint.combined(lambda u, p, x: x - p + u, steps, params, cache)
+            steps = map_trained(lambda u, p, x: x - p + u, steps, params, cache)
             return in_place_of_updates(steps), (opt_state, rested(state.adv_state, start))
 
         is_due = taken + 1 >= sync_period
         steps, (opt_state, adv_state) = either(is_due, descend, climb)
         return steps, SAMState(jnp.where(is_due, 0, taken + 1), opt_state, adv_state, cache)
 
-    return GradientTransformation(init, whole_climb if opaque_mode else one_step)
+    return descent.wrapped(init, whole_climb if opaque_mode else one_step, "opt_state")

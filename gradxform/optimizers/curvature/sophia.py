@@ -5,26 +5,40 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, Domain, Positive, Rate, require, require_state
-from gradxform.base.numerics import (
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    Domain,
+    GradientTransformation,
+    Leaves,
+    Mask,
+    Positive,
+    Rate,
+    Slot,
+    Stage,
+    Tree,
+    chain,
+    checked_updates,
+    either,
     filled_like,
+    first_key,
+    global_sum,
+    gradient_point,
     is_inexact,
+    lift,
+    map_trained,
     moving_average,
-    safe_increment,
+    require,
+    require_key,
+    require_params,
+    require_state,
+    require_whole,
+    split_key,
+    stage,
+    transformation,
     widen,
-    zero_count,
 )
-from gradxform.base.shards import require_whole
-from gradxform.base.trees import Leaves, gradient_point, require_params
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.branching import either
-from gradxform.core.chain import chain
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import global_sum
-from gradxform.core.rule import checked_updates
-from gradxform.optimizers import joint
-from gradxform.storage.slots import Slot
-from gradxform.transforms.keys import first_key, require_key, split_key
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -44,6 +58,11 @@ class SophiaState(NamedTuple):
     mu: Tree
     nu: Tree
     hessian_fn_state: Any
+
+
+class _Curvature(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    nu: Tree
 
 
 def _require_real(tree: Tree) -> None:
@@ -75,7 +94,7 @@ def hutchinson_estimator_diag_hessian(
         updates, leaves = checked_updates(updates, params), Leaves(params)
         point = {k: jnp.asarray(p) for k, p in enumerate(leaves.values) if is_inexact(p)}
 
-        def placed(values: dict[int, Array]) -> Tree:
+        def with_values(values: dict[int, Array]) -> Tree:
             return leaves.rebuild(values.get(k, p) for k, p in enumerate(leaves.values))
 
         require_whole(*point.values())
@@ -86,9 +105,9 @@ def hutchinson_estimator_diag_hessian(
                 point.items(), jax.random.split(drawn[0], len(point)), strict=True
             )
         }
-        product = jax.jvp(jax.grad(lambda x: obj_fn(placed(x))), (point,), (signs,))[1]
-        diagonal = placed({k: widen(signs[k] * product[k]) for k in point})
-        updates = joint.combined(lambda g, p, h: h, updates, params, diagonal)
+        product = jax.jvp(jax.grad(lambda x: obj_fn(with_values(x))), (point,), (signs,))[1]
+        diagonal = with_values({k: widen(signs[k] * product[k]) for k in point})
+        updates = map_trained(lambda g, p, h: h, updates, params, diagonal)
         return updates, HutchinsonState(following)
 
     return GradientTransformation(lambda params: HutchinsonState(first_key(seed)), update)
@@ -133,12 +152,12 @@ def scale_by_sophia(
         print_win_rate_every_n_steps: How often to print it.
     """
     estimator = stage(hessian_diagonal_fn)
-    slots = {"mu": Slot(filled_like, dtype=mu_dtype), "nu": joint.ZEROS}
+    # Only the clip bounds the step where rounding takes a small curvature to zero.
+    curvature = Slot(exact=clip_threshold is None)
 
-    def init(params: Tree) -> SophiaState:
+    def first_estimator_state(params: Tree) -> Any:
         _require_real(params)
-        values = joint.first_values(slots, params)
-        return SophiaState(zero_count(), **values, hessian_fn_state=estimator.init(params))
+        return estimator.init(params)
 
     def rule(g: Array, mu: Array, nu: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
@@ -147,34 +166,36 @@ def scale_by_sophia(
             step = jnp.clip(step, -clip_threshold, clip_threshold)
         return step, mu, nu
 
-    def absorb(h: Array, nu: Array) -> tuple[Array, Array]:
-        return h, moving_average(nu, h, b2)
+    shared = {"hessian_fn_state": first_estimator_state}
+    stepping = lift(rule, SophiaState, shared=shared, mu=Slot(dtype=mu_dtype), nu=curvature)
+    absorbing = lift(lambda h, nu: (h, moving_average(nu, h, b2)), _Curvature, nu=curvature)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, SophiaState)
-        updates, old = checked_updates(updates, require_params(params)), state
+        updates = checked_updates(updates, require_params(params))
 
-        def refresh() -> tuple[Tree, Any]:
-            estimate, fn_state = estimator.update(updates, old.hessian_fn_state, params, **extra)
-            new = joint.advance(absorb, {"nu": slots["nu"]}, old, estimate, params, None)[1]
-            return new["nu"], fn_state
+        def refreshed() -> tuple[Tree, Any]:
+            estimate, fn_state = estimator.update(updates, state.hessian_fn_state, params, **extra)
+            _, new = absorbing.update(estimate, _Curvature(state.count, state.nu), params)
+            return new.nu, fn_state
 
-        is_due = old.count % int(update_interval) == 0
-        nu, fn_state = either(is_due, refresh, lambda: (old.nu, old.hessian_fn_state))
-        state = old._replace(count=safe_increment(old.count), nu=nu, hessian_fn_state=fn_state)
-        steps, new = joint.advance(rule, slots, state, updates, params, None)
+        is_due = state.count % int(update_interval) == 0
+        nu, fn_state = either(is_due, refreshed, lambda: (state.nu, state.hessian_fn_state))
+        steps, new = stepping.update(
+            updates, state._replace(nu=nu, hessian_fn_state=fn_state), params
+        )
         if verbose and print_win_rate_every_n_steps and clip_threshold is not None:
-            is_due = state.count % int(print_win_rate_every_n_steps) == 0
+            is_due = new.count % int(print_win_rate_every_n_steps) == 0
             either(is_due, lambda: _print_win_rate(steps, params, clip_threshold), lambda: None)
-        return steps, state._replace(**new)
+        return steps, new
 
-    return GradientTransformation(init, update)
+    return Stage(stepping.init, update, yields="direction")
 
 
 def _print_win_rate(steps: Tree, params: Tree, limit: Any) -> None:
-    wins = joint.terms(lambda u, p: (jnp.abs(u) < limit).astype(u.dtype), steps, params)
-    entries = joint.terms(lambda u, p: filled_like(u, 1.0), steps, params)
-    jax.debug.print("Sophia's win rate: {}", joint.quotient(global_sum(wins), global_sum(entries)))
+    leaves = Leaves(steps).trained(params)
+    wins = global_sum([(jnp.abs(u) < limit).astype(u.dtype) for u in leaves])
+    jax.debug.print("Sophia's win rate: {}", wins / max(float(sum(u.size for u in leaves)), 1))
 
 
 @transformation

@@ -6,10 +6,20 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, NonNegative, Positive, require_state
-from gradxform.base.numerics import cast
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.pair import transformation
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Positive,
+    Scalar,
+    Stage,
+    Tree,
+    cast,
+    require_state,
+    transformation,
+)
 from gradxform.optimizers.curvature.linesearch import (
     Growth,
     Line,
@@ -198,4 +208,4 @@ def scale_by_zoom_linesearch(
             stored = line.put(found, state.grad)
             return line.scaled(step), ScaleByZoomLinesearchState(step, value, stored, info)
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="gradient")

@@ -4,13 +4,21 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Fraction, Positive, Rate
-from gradxform.base.numerics import moving_average
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    Fraction,
+    GradientTransformation,
+    Mask,
+    Positive,
+    Rate,
+    Slot,
+    Tree,
+    chain,
+    lift,
+    moving_average,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -63,7 +71,7 @@ def scale_by_lion(
             return direction(g + b1 / b2 * (mu - g)), mu
         return direction(moving_average(old, g, b1)), mu
 
-    return lift(rule, ScaleByLionState, mu=Slot(dtype=mu_dtype))
+    return lift(rule, ScaleByLionState, yields="direction", mu=Slot(dtype=mu_dtype))
 
 
 @transformation

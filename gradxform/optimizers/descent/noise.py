@@ -4,15 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradxform.base.checks import NonNegative, Rate, require_state
-from gradxform.base.numerics import safe_increment, safe_sqrt, zero_count
-from gradxform.base.shards import require_whole
-from gradxform.base.trees import Leaves, is_trained
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import checked_updates
-from gradxform.transforms.keys import first_key, require_key, split_key
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    chain,
+    lift,
+    require_key,
+    safe_sqrt,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -36,28 +38,13 @@ def add_noise(
     seed: Any = 0 if key is None else key
     require_key(seed, "key")
 
-    def init(params: Tree) -> AddNoiseState:
-        return AddNoiseState(zero_count(), first_key(seed))
+    def rule(g: Array, *, key: Array, scalars: Array) -> Array:
+        return g + scalars * jax.random.normal(key, g.shape, g.dtype)
 
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, AddNoiseState]:
-        require_state(state, AddNoiseState)
-        t = safe_increment(state.count)
-        stored, (drawn,) = split_key(state.rng_key, seed, 1)
-        deviation = safe_sqrt(eta / t.astype(float) ** gamma)
-        leaves = Leaves(checked_updates(updates, params))
-        keys = iter(jax.random.split(drawn, len(jax.tree.leaves(updates))))
+    def deviation(t: Array) -> Array:
+        return safe_sqrt(eta / t.astype(float) ** gamma)
 
-        def noisy(g: Any, param: Any) -> Any:
-            own = None if g is None else next(keys)
-            if own is None or not is_trained(g, param):
-                return g
-            require_whole(g)  # Or every shard would draw the same noise.
-            return g + deviation.astype(g.dtype) * jax.random.normal(own, g.shape, g.dtype)
-
-        updates = leaves.rebuild(map(noisy, leaves.values, leaves.align_params(params)))
-        return updates, AddNoiseState(t, stored)
-
-    return GradientTransformation(init, update)
+    return lift(rule, AddNoiseState, scalars=deviation, seed=seed, yields="gradient")
 
 
 @transformation

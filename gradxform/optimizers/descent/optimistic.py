@@ -2,18 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Finite, NonNegative, Rate, Refusal, require_state
-from gradxform.base.trees import gradient_point
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.passes import Pass
-from gradxform.core.walk import Leafwise, Plan
+from gradxform.extend import (
+    Array,
+    Decay,
+    Finite,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Refusal,
+    Slot,
+    Tree,
+    chain,
+    lift,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -31,24 +36,21 @@ def scale_by_optimistic_gradient(alpha: Finite = 1.0, beta: Finite = 1.0) -> Gra
     Mokhtari, Ozdaglar and Pattathil, "A unified analysis of extra-gradient and optimistic gradient
     methods for saddle point problems: proximal point approach", 2020.
     """
-    key, slot = "previous_gradient", Slot(exact=True)
+
+    def scalars(t: None, *, state: ScaleByOptimisticGradientState) -> tuple[Array, Any]:
+        return jnp.where(state.is_initial_step, 0.0, beta), {"is_initial_step": jnp.array(False)}
 
     def rule(g: Array, last: Array, *, scalars: Array) -> tuple[Array, Array]:
         return alpha * g + scalars * (g - last), g
 
-    def init(params: Tree) -> ScaleByOptimisticGradientState:
-        previous = jax.tree.map(slot.first_value, gradient_point(params))
-        return ScaleByOptimisticGradientState(jnp.array(True), previous)
-
-    def plan(state: Any) -> Plan:
-        require_state(state, ScaleByOptimisticGradientState)
-        optimism = jnp.where(state.is_initial_step, 0.0, beta)
-        one = Pass(rule, {key: slot}, {key: state.previous_gradient}, optimism)
-        return Plan(
-            [one], lambda: ScaleByOptimisticGradientState(jnp.array(False), one.values[key])
-        )
-
-    return GradientTransformation(init, Leafwise(plan))
+    return lift(
+        rule,
+        ScaleByOptimisticGradientState,
+        scalars=scalars,
+        shared={"is_initial_step": lambda params: jnp.array(True)},
+        yields="average",
+        previous_gradient=Slot(exact=True),
+    )
 
 
 @transformation

@@ -5,15 +5,29 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate, require, require_state
-from gradxform.base.numerics import is_inexact, is_zero, widen
-from gradxform.base.trees import Leaves, is_trained
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import checked_updates
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    Leaves,
+    NonNegative,
+    Rate,
+    Stage,
+    Tree,
+    chain,
+    checked_updates,
+    first_key,
+    is_inexact,
+    is_trained,
+    is_zero,
+    require,
+    require_key,
+    require_state,
+    split_key,
+    transformation,
+    widen,
+)
 from gradxform.optimizers.descent.sgd import optional_trace
-from gradxform.transforms.keys import first_key, require_key, split_key
 from gradxform.transforms.per_example import per_example_global_norm_clip
 from gradxform.transforms.scaling import scale_by_learning_rate
 
@@ -76,8 +90,10 @@ def differentially_private_aggregate(
         means = sums.rebuild(map(average, sums.values, sums.align_params(params)))
         return means, DifferentiallyPrivateAggregateState(following)
 
-    return GradientTransformation(
-        lambda params: DifferentiallyPrivateAggregateState(first_key(seed)), update
+    return Stage(
+        lambda params: DifferentiallyPrivateAggregateState(first_key(seed)),
+        update,
+        yields="gradient",
     )
 
 

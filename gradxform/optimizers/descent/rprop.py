@@ -4,12 +4,20 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Domain, NonNegative, Positive, require
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Domain,
+    GradientTransformation,
+    NonNegative,
+    Positive,
+    Scalar,
+    Slot,
+    Tree,
+    chain,
+    lift,
+    require,
+    transformation,
+)
 from gradxform.transforms.scaling import scale
 
 StepSize: TypeAlias = Annotated[
@@ -57,6 +65,7 @@ def scale_by_rprop(
     return lift(
         rule,
         ScaleByRpropState,
+        yields="direction",
         step_sizes=Slot(learning_rate, squares=True, exact=True),
         prev_updates=Slot(),
     )

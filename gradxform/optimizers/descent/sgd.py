@@ -2,13 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.base.checks import Decay, Fraction, Rate, require
-from gradxform.base.numerics import bounded_sum
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain, identity
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    Fraction,
+    GradientTransformation,
+    Rate,
+    Slot,
+    Tree,
+    bounded_sum,
+    chain,
+    identity,
+    lift,
+    require,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -36,7 +44,7 @@ def trace(
         velocity = bounded_sum(decay * velocity, g)
         return decay * velocity + g if nesterov else velocity, velocity
 
-    return lift(rule, TraceState, trace=Slot(dtype=accumulator_dtype))
+    return lift(rule, TraceState, yields="average", trace=Slot(dtype=accumulator_dtype))
 
 
 def optional_trace(

@@ -4,11 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Rate
-from gradxform.base.types import GradientTransformation
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import Decay, GradientTransformation, Rate, chain, lift, transformation
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.scaling import scale_by_learning_rate
 
@@ -16,7 +12,7 @@ from gradxform.transforms.scaling import scale_by_learning_rate
 @transformation
 def scale_by_sign() -> GradientTransformation:
     """Replace each entry by its sign: -1, 0 or 1, or `g / |g|` if it is complex."""
-    return lift(lambda g: jnp.sign(g))
+    return lift(lambda g: jnp.sign(g), yields="direction")
 
 
 @transformation

@@ -5,14 +5,29 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Domain, Finite, NonNegative, Positive, Rate
-from gradxform.base.numerics import denominator, filled_like, square, square_limit
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import largest, rms, summed
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    Domain,
+    Finite,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Slot,
+    Tree,
+    chain,
+    denominator,
+    filled_like,
+    largest,
+    lift,
+    rms,
+    square,
+    square_limit,
+    summed,
+    transformation,
+)
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.layerwise import clip_by_block_rms, scale_by_param_block_rms
 from gradxform.transforms.scaling import scale, scale_by_learning_rate
@@ -99,6 +114,7 @@ def scale_by_factored_rms(
     return lift(
         rule,
         FactoredState,
+        yields="direction",
         scalars=newest_weight,
         v_row=Slot(lambda p: reduced(p, 0), squares=True),
         v_col=Slot(lambda p: reduced(p, 1), squares=True),

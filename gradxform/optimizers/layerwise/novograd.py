@@ -4,15 +4,25 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Rate
-from gradxform.base.numerics import denominator, filled_like, is_zero, moving_average, value_at
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import summed
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
-from gradxform.transforms.layerwise import with_squared_norm
+from gradxform.extend import (
+    Array,
+    Decay,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    chain,
+    denominator,
+    filled_like,
+    is_zero,
+    lift,
+    moving_average,
+    summed,
+    transformation,
+    value_at,
+    with_squared_norm,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -53,6 +63,7 @@ def scale_by_novograd(
     return lift(
         rule,
         ScaleByNovogradState,
+        yields="direction",
         scalars=lambda t: (t == 1, value_at(weight_decay, t - 1)),
         mu=Slot(dtype=mu_dtype),
         nu=Slot(lambda param: summed(filled_like(param.real)), squares=True),

@@ -5,14 +5,26 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Fraction, NonNegative, Rate
-from gradxform.base.numerics import bounded_sum, denominator, filled_like, moving_average, square
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import largest, summed
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    Decay,
+    Fraction,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Slot,
+    Tree,
+    bounded_sum,
+    chain,
+    denominator,
+    filled_like,
+    largest,
+    lift,
+    moving_average,
+    square,
+    summed,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 
 
@@ -59,6 +71,7 @@ def scale_by_sm3(
     return lift(
         rule,
         ScaleBySM3State,
+        yields="direction",
         scalars=lambda _: jnp.where(b2 == 1, 1.0, 1 - b2),
         nu=Slot(),
         mu=Slot(_accumulators, squares=True),

@@ -2,17 +2,27 @@
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Positive, Rate
-from gradxform.base.types import Array, EmptyState, GradientTransformation, Mask, Scalar
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
+from gradxform.extend import (
+    Array,
+    Decay,
+    EmptyState,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    WeightDecaySchedule,
+    chain,
+    lift,
+    masked_rule,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.descent.sgd import trace
 from gradxform.transforms.layerwise import scale_by_trust_ratio
 from gradxform.transforms.scaling import scale_by_learning_rate
-from gradxform.transforms.weight_decay import WeightDecaySchedule, add_decayed_weights
-from gradxform.wrappers.masks import masked_rule
+from gradxform.transforms.weight_decay import add_decayed_weights
 
 
 @transformation
@@ -80,6 +90,7 @@ def _undo_growth(learning_rate: Rate) -> GradientTransformation:
     return lift(
         lambda g, *, param, scalars: g + scalars * param,
         WeightDecaySchedule if callable(learning_rate) else EmptyState,
+        yields="gradient",
         scalars=factor,
     )
 

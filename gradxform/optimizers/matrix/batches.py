@@ -9,11 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal
-from gradxform.base.numerics import cast, is_inexact, working_dtype
-from gradxform.base.shards import require_whole
-from gradxform.base.trees import Leaves, bare, gradient_point, is_trained, shape_of
-from gradxform.base.types import Array, Tree
+from gradxform.extend import (
+    Array,
+    Leaves,
+    Refusal,
+    Tree,
+    bare,
+    cast,
+    gradient_point,
+    is_inexact,
+    is_trained,
+    require_whole,
+    shape_of,
+    working_dtype,
+)
 from gradxform.optimizers.matrix.dividing import divided, mesh_of, on_any_axes, spread
 from gradxform.optimizers.matrix.layouts import Place, layout
 from gradxform.optimizers.matrix.routing import route_of_each

@@ -8,10 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.numerics import cast
-from gradxform.base.settings import settings
-from gradxform.base.types import Array, Tree
-from gradxform.jaxpr import by_first_axis
+from gradxform.extend import Array, Tree, by_first_axis, cast, settings
 
 
 def mesh_of(tree: Tree) -> Any:

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import require_state
-from gradxform.base.numerics import bounded_or_nan, moving_average
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.reductions import largest
-from gradxform.core.rule import map_updates
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    Scalar,
+    Tree,
+    bounded_or_nan,
+    largest,
+    map_updates,
+    moving_average,
+    require_state,
+)
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import adjoint, product
 
@@ -79,7 +85,7 @@ def factored(
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         require_state(state, FactoredMatrixState)
         updates = map_updates(_capped, updates, params, None)
-        means, (count, mu) = average.update(updates, state, params)
+        means, (count, mu, _) = average.update(updates, state, params)
         updates, factors = Matrices(updates, params, axes, block_size).map(
             rule, means, held=state.factors, t=count, **shared
         )

@@ -8,27 +8,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import Count, NonNegative, Rate, Refusal, require, require_state
-from gradxform.base.labels import unboxed
-from gradxform.base.numerics import (
+from gradxform.extend import (
+    Array,
+    Count,
+    GradientTransformation,
+    Leaves,
+    Mask,
+    NonNegative,
+    Rate,
+    Refusal,
+    Stage,
+    Tree,
+    bare,
     bounded_or_nan,
     cast,
+    chain,
+    checked_updates,
+    gradient_point,
     is_inexact,
+    is_leaf,
+    is_trained,
+    replicated,
+    require,
+    require_state,
+    require_whole,
     safe_increment,
-    squarable,
+    shape_of,
     square_limit,
+    stage,
+    transformation,
+    unboxed,
     unless_chosen,
+    when,
     widen,
     working_dtype,
     zero_count,
 )
-from gradxform.base.shards import replicated, require_whole
-from gradxform.base.trees import Leaves, bare, gradient_point, is_leaf, is_trained, shape_of
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.branching import when
-from gradxform.core.chain import chain
-from gradxform.core.pair import stage, transformation
-from gradxform.core.rule import checked_updates
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.dividing import mesh_of, spread
 from gradxform.transforms.scaling import scale_by_learning_rate
@@ -98,7 +113,7 @@ class _Matrix(NamedTuple):
 
     def basis(self, g: Array) -> Array:
         """The leading singular vectors, as columns."""
-        g = _gathered(squarable(jax.lax.stop_gradient(g)))
+        g = _gathered(bounded_or_nan(jax.lax.stop_gradient(g)))
         matrix = g.transpose(self.rows + self.columns).reshape(
             math.prod(self._sizes(self.rows)), -1
         )
@@ -203,13 +218,8 @@ def scale_by_galore(
     base = stage(scale_by_adam() if base_optimizer is None else base_optimizer)
 
     def matrices(leaves: Leaves) -> list[_Matrix | None]:
-        found = []
-        for index, numbers in enumerate(_numbers_by_leaf(weight_dimension_numbers, leaves.tree)):
-            try:
-                found.append(_matrix(leaves.values[index], numbers, rank, side))
-            except Refusal as refusal:
-                raise refusal.at(leaves.label(index)) from None
-        return found
+        numbers = _numbers_by_leaf(weight_dimension_numbers, leaves.tree)
+        return leaves.map(lambda leaf, own: _matrix(leaf, own, rank, side), numbers)
 
     def init(params: Tree) -> GaLoreState:
         leaves, lows, bases = Leaves(gradient_point(params), "params"), [], []
@@ -254,7 +264,7 @@ def scale_by_galore(
         new = GaLoreState(safe_increment(state.count), base_state, plain.rebuild(bases))
         return leaves.rebuild(steps), new
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields=base.traits.yields)
 
 
 @transformation

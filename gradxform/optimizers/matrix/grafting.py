@@ -4,11 +4,18 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import require_state
-from gradxform.base.numerics import widen
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import norm, scaled_norm
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    Mask,
+    Tree,
+    norm,
+    require_state,
+    scaled_norm,
+    stage,
+    transformation,
+    widen,
+)
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import View
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 
-from gradxform.base.numerics import is_inexact
-from gradxform.base.trees import is_leaf, shape_of
+from gradxform.extend import is_inexact, is_leaf, shape_of
 from gradxform.optimizers.matrix.views import MatrixAxes
 
 _VECTOR = r"(.*_)?(bias|scale|offset|gain|gamma|beta|ln|\w*norm)(_?\d+)?"

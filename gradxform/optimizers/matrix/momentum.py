@@ -2,11 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.base.numerics import moving_average
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.rule import lift
-from gradxform.optimizers.adaptive.adam import Corrections
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    Scalar,
+    Slot,
+    Tree,
+    debiased,
+    lift,
+    moving_average,
+)
+from gradxform.optimizers.adaptive.adam import nesterov_mean
 
 
 class MomentumState(NamedTuple):
@@ -19,13 +25,8 @@ class MomentumState(NamedTuple):
 def momentum(decay: Scalar, nesterov: bool, dtype: Any) -> GradientTransformation:
     """Adam's `m'`: the moving average of the gradient, corrected for its start at zero."""
 
-    def rule(g: Array, mu: Array, *, scalars: Corrections) -> tuple[Array, Array]:
+    def rule(g: Array, mu: Array, *, t: Array) -> tuple[Array, Array]:
         mu = moving_average(mu, g, decay)
-        return scalars.mean(g, mu), mu
+        return nesterov_mean(g, mu, decay, t) if nesterov else debiased(mu, decay, t), mu
 
-    return lift(
-        rule,
-        MomentumState,
-        scalars=lambda t: Corrections.at(t, decay, 0.0, 0.0, 0.0, nesterov),
-        mu=Slot(dtype=dtype),
-    )
+    return lift(rule, MomentumState, yields="average", mu=Slot(dtype=dtype))

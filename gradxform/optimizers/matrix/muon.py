@@ -2,12 +2,23 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require_state
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.chain import init_empty_state
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import summed
-from gradxform.core.rule import checked_updates
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    checked_updates,
+    init_empty_state,
+    require_state,
+    summed,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
@@ -73,7 +84,7 @@ def scale_by_muon(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, MuonState]:
         require_state(state, MuonState)
-        updates, (count, mu) = average.update(updates, state, params)
+        updates, (count, mu, _) = average.update(updates, state, params)
         updates, _ = Matrices(updates, params, axes).map(rule, table=state.ns_coeffs, eps=eps)
         return updates, MuonState(count, mu, state.ns_coeffs)
 

@@ -4,11 +4,25 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require_state
-from gradxform.base.numerics import denominator, moving_average, real_dtype, square
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import mean
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    denominator,
+    mean,
+    moving_average,
+    real_dtype,
+    require_state,
+    square,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
@@ -73,7 +87,7 @@ def scale_by_normuon(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, NorMuonState]:
         require_state(state, NorMuonState)
-        updates, (count, mu) = average.update(updates, state, params)
+        updates, (count, mu, _) = average.update(updates, state, params)
         updates, nu = Matrices(updates, params, axes).map(
             rule,
             held=state.nu,

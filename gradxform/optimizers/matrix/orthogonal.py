@@ -8,10 +8,19 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, require
-from gradxform.base.numerics import cast, denominator, real_dtype, widen
-from gradxform.base.types import Array, Scalar
-from gradxform.core.reductions import norm, scaled_norm, summed
+from gradxform.extend import (
+    Array,
+    Refusal,
+    Scalar,
+    cast,
+    denominator,
+    norm,
+    real_dtype,
+    require,
+    scaled_norm,
+    summed,
+    widen,
+)
 from gradxform.optimizers.matrix.views import adjoint, rough_product
 
 Coefficients: TypeAlias = str | Sequence[Any]

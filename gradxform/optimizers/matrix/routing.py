@@ -7,15 +7,26 @@ from typing import Any, ParamSpec
 
 import jax
 
-from gradxform.base.checks import Rate, Refusal, require
-from gradxform.base.numerics import is_inexact
-from gradxform.base.trees import Leaves, bare, gradient_point, leaf_paths, structure_of
-from gradxform.base.types import GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import stage, transformation
+from gradxform.extend import (
+    GradientTransformation,
+    Leaves,
+    Mask,
+    Rate,
+    Refusal,
+    Stage,
+    Tree,
+    bare,
+    chain,
+    gradient_point,
+    is_inexact,
+    leaf_paths,
+    require,
+    stage,
+    structure_of,
+    transformation,
+)
 from gradxform.optimizers.matrix.layouts import Place, layout
 from gradxform.optimizers.matrix.views import MatrixAxes, View, is_route
-from gradxform.storage.sparse import takes_sparse_rows
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 from gradxform.wrappers.masks import partition
@@ -103,9 +114,7 @@ def route_of_each(routes: Mask, tree: Tree) -> list[MatrixAxes | None]:
     return each
 
 
-def _with_routes(
-    build: Callable[[Tree], GradientTransformation], routes: Mask
-) -> GradientTransformation:
+def _with_routes(build: Callable[[Tree], GradientTransformation], routes: Mask) -> Stage:
     """`build(routes)`, once the parameters are known and `routes` has a leaf for each of them."""
 
     def built(tree: Tree) -> GradientTransformation:
@@ -114,11 +123,10 @@ def _with_routes(
             return stage(build(matrix_routes(tree)))
         return stage(build(Leaves(tree).rebuild(route_of_each(routes, tree))))
 
-    @takes_sparse_rows
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         return built(updates if params is None else params).update(updates, state, params)
 
-    return GradientTransformation(lambda params: built(params).init(params), update)
+    return Stage(lambda params: built(params).init(params), update, takes_sparse_rows=True)
 
 
 def resolving_axes(
@@ -155,4 +163,4 @@ def routed(
         matrices = chain(*directions(axes), decay, scale_by_learning_rate(learning_rate))
         return partition({name: matrices, "adam": rest}, labels)
 
-    return _with_routes(build, routes)
+    return _with_routes(build, routes).declaring(yields="step")

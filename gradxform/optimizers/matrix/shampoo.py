@@ -4,11 +4,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate
-from gradxform.base.numerics import average_weight
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.branching import when
-from gradxform.core.pair import transformation
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    average_weight,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import adamw, scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.grafting import graft

@@ -4,12 +4,26 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, NonNegative, Rate
-from gradxform.base.numerics import average_weight, denominator, moving_average, real_dtype, square
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.branching import either, when
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import summed
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Scalar,
+    Tree,
+    average_weight,
+    denominator,
+    either,
+    moving_average,
+    real_dtype,
+    square,
+    summed,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum

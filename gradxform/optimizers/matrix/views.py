@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import require
-from gradxform.base.numerics import unless_chosen
-from gradxform.base.types import Array
+from gradxform.extend import Array, require, unless_chosen
 
 
 class MatrixAxes(NamedTuple):

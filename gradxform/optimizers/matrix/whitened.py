@@ -5,11 +5,22 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Count, Decay, Domain, NonNegative, Positive, Rate
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.branching import when
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import summed
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    Domain,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    summed,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import adamw
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum

@@ -4,14 +4,24 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import NonNegative, Positive, Rate
-from gradxform.base.numerics import bounded
-from gradxform.base.types import Array, GradientTransformation, Mask, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import transformation
-from gradxform.core.rule import lift
-from gradxform.optimizers.joint import ORIGIN, inner_product, magnitude, quotient
-from gradxform.storage.slots import Slot
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Slot,
+    Tree,
+    bounded,
+    chain,
+    largest_float,
+    lift,
+    magnitude,
+    quotient,
+    real_product,
+    transformation,
+)
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
@@ -45,8 +55,8 @@ def scale_by_cocob(alpha: Positive = 100.0, eps: NonNegative = 1e-8) -> Gradient
         g: Array, net: Array, origin: Array, peak: Array, gross: Array, won: Array, *, param: Array
     ) -> tuple[Array, ...]:
         peak, gross, net = jnp.maximum(peak, magnitude(g)), gross + magnitude(g), net + g
-        limit = float(jnp.finfo(won.dtype).max) / 4
-        won, gain = jnp.minimum(won, 2 * limit), bounded(inner_product(g, param - origin), limit)
+        limit = largest_float(won) / 4
+        won, gain = jnp.minimum(won, 2 * limit), bounded(real_product(g, param - origin), limit)
         won = won + jnp.maximum(gain, -won)  # Not `max(won + gain, 0)`, which XLA would copy.
         bet = quotient(net, jnp.maximum(gross + peak, alpha * peak)) * (1 + quotient(won, peak))
         return origin - param + bet, net, origin, peak, gross, won
@@ -54,8 +64,9 @@ def scale_by_cocob(alpha: Positive = 100.0, eps: NonNegative = 1e-8) -> Gradient
     return lift(
         rule,
         COCOBState,
+        yields="direction",
         cumulative_gradients=Slot(exact=True),
-        init_particles=ORIGIN,
+        init_particles=Slot(jnp.copy),
         scale=Slot(eps, squares=True, exact=True),
         subgradients=Slot(squares=True, exact=True),
         reward=Slot(squares=True, exact=True),

@@ -4,14 +4,23 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Finite, NonNegative, Positive
-from gradxform.base.numerics import bounded_sum, denominator, filled_like
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import norm, summed
-from gradxform.core.rule import lift
-from gradxform.storage.slots import Slot
-from gradxform.transforms.layerwise import with_squared_norm
+from gradxform.extend import (
+    Array,
+    Finite,
+    GradientTransformation,
+    NonNegative,
+    Positive,
+    Slot,
+    Tree,
+    bounded_sum,
+    denominator,
+    filled_like,
+    lift,
+    norm,
+    summed,
+    transformation,
+    with_squared_norm,
+)
 
 
 class ScaleByDistanceOverGradientsState(NamedTuple):
@@ -56,6 +65,7 @@ def scale_by_distance_over_gradients(
     return lift(
         rule,
         ScaleByDistanceOverGradientsState,
+        yields="direction",
         max_dist=Slot(lambda param: reps_rel * (1 + norm(param)), squares=True),
         grad_sum_of_squares=Slot(lambda param: summed(filled_like(param.real))[None], squares=True),
         init_params=Slot(jnp.copy, dtype=None if param_dtype == jnp.float32 else param_dtype),

@@ -4,22 +4,32 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import NonNegative, Positive, Rate, require, require_state
-from gradxform.base.numerics import denominator, square, square_limit
-from gradxform.base.trees import Leaves, gradient_point
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.chain import chain, identity
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import global_norm
-from gradxform.core.rule import checked_updates, map_updates
-from gradxform.core.walk import in_place
-from gradxform.optimizers import joint
-from gradxform.transforms.scaling import multiply, scale_by_learning_rate
+from gradxform.extend import (
+    AllLeaves,
+    Array,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Slot,
+    Tree,
+    chain,
+    denominator,
+    global_norm,
+    identity,
+    lift,
+    require,
+    square,
+    square_limit,
+    successor,
+    transformation,
+)
+from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 
 InitStep: TypeAlias = tuple[Literal["distance", "learning_rate", "heuristic"], Scalar]
-
-_SLOTS = {"init_params": joint.ORIGIN}
 
 
 class DoGState(NamedTuple):
@@ -39,13 +49,15 @@ class DoWGState(NamedTuple):
     estim_sq_dist: Array
 
 
-def _measure(updates: Tree, state: Any, params: Tree) -> tuple[Array, ...]:
-    """`‖p - p₀‖`, then `‖g‖` and the factor on `g` that keeps its square within range."""
-    updates = checked_updates(updates, params)
-    moves = joint.terms(lambda g, p, origin: p - origin, updates, params, state.init_params)
-    size = global_norm(Leaves(updates).trained(params))
+def _measure(leaves: AllLeaves) -> tuple[Array, Array, Array]:
+    """`‖p - p₀‖`; `‖g‖`, capped so that its square is finite; and the factor of that cap."""
+    distance, size = leaves.norm(lambda g, origin, *, param: param - origin), leaves.norm()
     limit = square_limit(size) / 2
-    return global_norm(moves), jnp.minimum(size, limit), limit / jnp.maximum(size, limit)
+    return distance, jnp.minimum(size, limit), limit / jnp.maximum(size, limit)
+
+
+def _rule(g: Array, origin: Array, *, scalars: Array) -> tuple[Array, Array]:
+    return scalars * g, origin
 
 
 def _descent(
@@ -80,30 +92,35 @@ def scale_by_dog(
     require(kind in kinds, reason)
     require(first > 0, reason)
 
-    def init(params: Tree) -> DoGState:
-        reach = 0.0 if kind == "learning_rate" else first
+    def first_reach(params: Tree) -> Array:
+        size = global_norm(params)
         if kind == "heuristic":
-            reach = first * (1 + global_norm(gradient_point(params)))
-        return DoGState(
-            is_init_step=jnp.array(True),
-            max_dist=joint.first_scalar(params, reach),
-            sum_sq_norm_grads=joint.first_scalar(params),
-            **joint.first_values(_SLOTS, params),
-        )
+            return first * (1 + size)
+        return jnp.asarray(first if kind == "distance" else 0.0, size.dtype)
 
-    @in_place
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, DoGState]:
-        require_state(state, DoGState)
-        distance, size, shrinkage = _measure(updates, state, params)
-        reach = joint.kept(jnp.maximum(state.max_dist, distance), state.max_dist)
-        total = joint.kept(state.sum_sq_norm_grads + square(size), state.sum_sq_norm_grads)
+    def scalars(t: None, *, state: DoGState, leaves: AllLeaves) -> tuple[Array, dict[str, Any]]:
+        distance, size, shrinkage = _measure(leaves)
+        reach = successor(jnp.maximum(state.max_dist, distance), state.max_dist)
+        total = successor(state.sum_sq_norm_grads + square(size), state.sum_sq_norm_grads)
         step_size = reach / denominator(total, eps_root=eps) * shrinkage
         if kind == "learning_rate":
             step_size = jnp.where(reach == 0, first, step_size)
-        new = DoGState(jnp.array(False), state.init_params, reach, total)
-        return map_updates(multiply, updates, params, step_size), new
+        new = {"is_init_step": jnp.array(False), "max_dist": reach, "sum_sq_norm_grads": total}
+        return step_size, new
 
-    return GradientTransformation(init, update)
+    shared = {
+        "is_init_step": lambda params: jnp.array(True),
+        "max_dist": first_reach,
+        "sum_sq_norm_grads": 0.0,
+    }
+    return lift(
+        _rule,
+        DoGState,
+        yields="direction",
+        scalars=scalars,
+        shared=shared,
+        init_params=Slot("param"),
+    )
 
 
 @transformation
@@ -139,24 +156,22 @@ def scale_by_dowg(
     first = eps if init_estim_sq_dist is None else init_estim_sq_dist
     require(first > 0, "with `eps=0` it would never move. Give `init_estim_sq_dist`.")
 
-    def init(params: Tree) -> DoWGState:
-        return DoWGState(
-            weighted_sq_norm_grads=joint.first_scalar(params),
-            estim_sq_dist=joint.first_scalar(params, first),
-            **joint.first_values(_SLOTS, params),
-        )
-
-    @in_place
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, DoWGState]:
-        require_state(state, DoWGState)
-        distance, size, shrinkage = _measure(updates, state, params)
-        area = joint.kept(jnp.maximum(state.estim_sq_dist, square(distance)), state.estim_sq_dist)
-        total = joint.kept(state.weighted_sq_norm_grads + area * square(size), area)
+    def scalars(t: None, *, state: DoWGState, leaves: AllLeaves) -> tuple[Array, dict[str, Any]]:
+        distance, size, shrinkage = _measure(leaves)
+        area = successor(jnp.maximum(state.estim_sq_dist, square(distance)), state.estim_sq_dist)
+        total = successor(state.weighted_sq_norm_grads + area * square(size), area)
         step_size = area / denominator(total, eps) * shrinkage
-        new = DoWGState(state.init_params, total, area)
-        return map_updates(multiply, updates, params, step_size), new
+        return step_size, {"weighted_sq_norm_grads": total, "estim_sq_dist": area}
 
-    return GradientTransformation(init, update)
+    shared = {"weighted_sq_norm_grads": 0.0, "estim_sq_dist": first}
+    return lift(
+        _rule,
+        DoWGState,
+        yields="direction",
+        scalars=scalars,
+        shared=shared,
+        init_params=Slot("param"),
+    )
 
 
 @transformation

@@ -1,18 +1,40 @@
 """Learning a factor on any optimizer's steps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import Count, NonNegative, Positive, require_state
-from gradxform.base.numerics import is_zero, safe_increment, safe_sqrt, zero_count
-from gradxform.base.trees import Leaves, gradient_point, require_params
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import global_norm, global_sum
-from gradxform.core.walk import in_place
-from gradxform.optimizers import joint
+from gradxform.extend import (
+    Array,
+    Count,
+    GradientTransformation,
+    Leaves,
+    NonNegative,
+    Positive,
+    Slot,
+    Tree,
+    bounded_or_nan,
+    global_norm,
+    global_sum,
+    gradient_point,
+    is_zero,
+    map_trained,
+    map_updates,
+    real_dtype,
+    real_product,
+    require_params,
+    require_state,
+    safe_increment,
+    safe_sqrt,
+    stage,
+    successor,
+    transformation,
+    working_dtype,
+    zero_count,
+)
 
 
 class MechanicState(NamedTuple):
@@ -32,11 +54,11 @@ def _tuned(state: MechanicState, gain: Array, s_init: Any, eps: Any) -> Mechanic
     betas = jnp.asarray(1 - 0.1 ** np.arange(1, len(state.s) + 1), state.s.dtype)
     limit = float(jnp.finfo(state.s.dtype).max) ** 0.5 / 2
     h = jnp.clip(jnp.asarray(gain, state.s.dtype), -limit, limit)
-    r = joint.kept(betas * state.r + jnp.clip(h, -state.m, state.m) * state.s, state.r)
-    m = joint.kept(jnp.maximum(betas * state.m, jnp.abs(h) + eps), state.m)
-    v = joint.kept(betas**2 * state.v + h**2, state.v)
+    r = successor(betas * state.r + jnp.clip(h, -state.m, state.m) * state.s, state.r)
+    m = successor(jnp.maximum(betas * state.m, jnp.abs(h) + eps), state.m)
+    v = successor(betas**2 * state.v + h**2, state.v)
     s = (s_init / len(betas) * m + jnp.maximum(r, 0)) / (safe_sqrt(v) + eps)
-    return state._replace(r=r, m=m, v=v, s=joint.kept(s, state.s))
+    return state._replace(r=r, m=m, v=v, s=successor(s, state.s))
 
 
 @transformation
@@ -69,33 +91,37 @@ def mechanize(
     inner = stage(base_optimizer)
 
     def init(params: Tree) -> MechanicState:
-        params, shape = gradient_point(params), (int(num_betas),)
-        r, m, v, s = (joint.first_scalar(params, x, shape) for x in (0.0, 0.0, 0.0, s_init))
-        origin = joint.first_values({"x0": joint.ORIGIN}, params)
-        return MechanicState(inner.init(params), zero_count(), r, m, v, s, **origin)
+        params = gradient_point(params)
+        dtype = real_dtype(working_dtype(*jax.tree.leaves(params)))
+        r, m, v, s = (jnp.full(int(num_betas), x, dtype) for x in (0.0, 0.0, 0.0, s_init))
+        origin = Slot("param").first_values(params)
+        return MechanicState(inner.init(params), zero_count(), r, m, v, s, origin)
 
-    @in_place
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, MechanicState)
         params = gradient_point(require_params(params))
         steps, base_state = inner.update(updates, state.base_optimizer_state, params, **extra)
-        updates, before, pull = joint.capped(updates, params), state.s.sum(), 0.0
+        updates, before, pull = map_updates(bounded_or_nan, updates, params), state.s.sum(), 0.0
+
+        def terms(function: Callable[..., Array]) -> list[Array]:
+            return Leaves(map_trained(function, updates, params, state.x0)).trained(params)
+
         if not is_zero(weight_decay):
-            size = global_norm(joint.terms(lambda g, p: p, updates, params))
-            pull = weight_decay * before * global_norm(Leaves(updates).trained(params))
-            pull = pull / (size + eps)
-
-        def gain(g: Array, p: Array, origin: Array) -> Array:
-            return joint.inner_product(g + pull * p, origin - p)
-
-        total = global_sum(joint.terms(gain, updates, params, state.x0))
-        state = _tuned(state, total / (before + eps), s_init, eps)
+            slope, size = (
+                global_norm(terms(lambda g, p, _: g)),
+                global_norm(terms(lambda g, p, _: p)),
+            )
+            pull = weight_decay * before * slope / (size + eps)
+        gain = global_sum(terms(lambda g, p, origin: real_product(g + pull * p, origin - p)))
+        state = _tuned(state, gain / (before + eps), s_init, eps)
         after = state.s.sum()
         growth = (after - before - eps) / (before + eps)
-        steps = joint.combined(
+        steps = map_trained(
             lambda u, p, origin: growth * (p - origin) + after * u, steps, params, state.x0
         )
         count = safe_increment(state.count)
         return steps, state._replace(base_optimizer_state=base_state, count=count)
 
-    return GradientTransformation(init, update)
+    return inner.wrapped(
+        init, update, "base_optimizer_state", rereads=True, rate=lambda state: state.s.sum()
+    )

@@ -4,23 +4,34 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, Finite, NonNegative, Rate, require
-from gradxform.base.numerics import (
+from gradxform.extend import (
+    AllLeaves,
+    Array,
+    Decay,
+    Finite,
+    GradientTransformation,
+    NonNegative,
+    Rate,
+    Scalar,
+    Slot,
+    Tree,
     average_weight,
+    bounded,
+    debiased,
     denominator,
     is_zero,
+    lift,
     moving_average,
-    safe_increment,
+    own_state,
+    quotient,
+    real_product,
+    require,
     square,
+    successor,
+    transformation,
     value_at,
     widen,
-    zero_count,
 )
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.pair import transformation
-from gradxform.core.reductions import global_sum
-from gradxform.core.rule import map_updates
-from gradxform.optimizers import joint
 
 
 class MomoState(NamedTuple):
@@ -53,63 +64,54 @@ def _momo(
     adapts: bool,
 ) -> GradientTransformation:
     """Both methods. `second_moment` is Adam's `b2` and `eps`."""
-    kind: type[Any] = MomoState if second_moment is None else MomoAdamState
-    slots = {"exp_avg": joint.ZEROS, **({"exp_avg_sq": joint.SQUARES} if second_moment else {})}
 
-    def init(params: Tree) -> Any:
-        starts = {"barf": 0.0, "gamma": 0.0, "lb": lower_bound}
-        scalars = {key: joint.first_scalar(params, start) for key, start in starts.items()}
-        return kind(**joint.first_values(slots, params), **scalars, count=zero_count())
-
-    def rule(g: Array, m: Array, *squares: Array, scalars: Any) -> tuple[Array, ...]:
-        m = m + scalars[0] * (g - m)
+    def averaged(t: Array, g: Array, m: Array, *squares: Array) -> tuple[Array, ...]:
+        """The direction, then the new slots."""
+        m = m + share(t) * (bounded(g) - m)
         if second_moment is None:
             return m, m
-        v = moving_average(squares[0], square(g), second_moment[0])
-        return m / denominator(v * scalars[1], second_moment[1]), m, v
+        b2, eps = second_moment
+        v = moving_average(squares[0], square(g), b2)
+        return m / denominator(debiased(v, b2, t), eps), m, v
 
-    def proximal(u: Array, *, param: Array, scalars: Any) -> Array:
-        return scalars[0] * u if is_zero(weight_decay) else scalars[0] * u + scalars[1] * param
-
-    def update(updates: Tree, state: Any, params: Tree, *, value: Any = None, **_: Any) -> Any:
-        require(
-            value is not None and jnp.ndim(value) == 0,
-            "needs the mean loss as `value`: call `update(grads, state, params, value=...)`. "
-            "Inside one of Optax's wrappers, use `to_optax(tx)`.",
-        )
-        t, rate = safe_increment(state.count), value_at(learning_rate, state.count)
+    def share(t: Array) -> Any:
         # Without a bias correction, the averages start at their first terms.
-        share, weight, boost = jnp.where(t == 1, 1.0, 1 - b1), jnp.ones_like(state.lb), None
-        if second_moment is not None:
-            share, weight = jnp.asarray(1 - b1, float), average_weight(b1, t)
-            boost = 1 / average_weight(second_moment[0], t)
-        updates = joint.capped(updates, params)
-        steps, new = joint.advance(rule, slots, state, updates, params, (share, boost))
+        return jnp.where(t == 1, 1.0, 1 - b1) if second_moment is None else 1 - b1
 
-        def dot(a: Tree, b: Tree) -> Array:
-            products = joint.terms(
-                lambda g, p, *ab: joint.inner_product(*ab), updates, params, a, b
-            )
-            return joint.kept(global_sum(products), state.gamma)
-
-        barf = joint.kept(state.barf + share * (widen(value) - state.barf), state.barf)
-        gamma = joint.kept(state.gamma + share * (dot(updates, params) - state.gamma), state.gamma)
-        along, power = dot(new["exp_avg"], params), dot(new["exp_avg"], steps)
+    def scalars(t: Array, *, state: Any, leaves: AllLeaves, value: Scalar) -> tuple[Any, Any]:
+        require(jnp.ndim(value) == 0, "`value` must be a scalar. Pass the mean loss.")
+        rate = value_at(learning_rate, t - 1)
+        weight = 1.0 if second_moment is None else average_weight(b1, t)
+        slope = leaves.sum(lambda g, *slots, param: real_product(bounded(g), param))
+        along = leaves.sum(lambda *leaf, param: real_product(averaged(t, *leaf)[1], param))
+        power = leaves.sum(lambda *leaf: real_product(*averaged(t, *leaf)[:2]))
+        barf = successor(state.barf + share(t) * (widen(value) - state.barf), state.barf)
+        gamma = successor(state.gamma + share(t) * (slope - state.gamma), state.gamma)
         shrink, bound = 1 + rate * weight_decay, state.lb
         level = barf + (along / shrink - gamma)
         if adapts:  # An estimate above the model would stop all progress.
             halved = jnp.maximum(level / (2 * weight), lower_bound)
             bound = jnp.where(level < weight * bound, halved, bound)
         room = shrink * jnp.maximum(level - weight * bound, 0)
-        step_size = jnp.minimum(rate / weight, joint.quotient(room, power))
+        step_size = jnp.minimum(rate / weight, quotient(room, power))
         if adapts:
             estimate = (barf + (along - gamma) - step_size * power / 2) / weight
             bound = jnp.maximum(estimate, lower_bound)
-        scalars = step_size / shrink, rate * weight_decay / shrink
-        state = kind(**new, barf=barf, gamma=gamma, lb=joint.kept(bound, state.lb), count=t)
-        return map_updates(proximal, steps, params, scalars), state
+        factors = step_size / shrink, rate * weight_decay / shrink
+        return factors, {"barf": barf, "gamma": gamma, "lb": bound}
 
-    return joint.descending(init, update, kind)
+    def rule(*leaf: Array, param: Array, t: Array, scalars: Any) -> tuple[Array, ...]:
+        (step_size, decay), (direction, *slots) = scalars, averaged(t, *leaf)
+        step = -step_size * direction
+        return step if is_zero(weight_decay) else step - decay * param, *slots
+
+    slots: dict[str, Any] = {"exp_avg": Slot()}
+    if second_moment is not None:
+        slots["exp_avg_sq"] = Slot(squares=True)
+    kind = MomoState if second_moment is None else MomoAdamState
+    shared = {"barf": 0.0, "gamma": 0.0, "lb": lower_bound}
+    tx = lift(rule, kind, scalars=scalars, shared=shared, yields="step", **slots)
+    return tx.declaring(rate=lambda state: value_at(learning_rate, own_state(state).count))
 
 
 @transformation

@@ -4,14 +4,25 @@ from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Finite, NonNegative, Rate, require
-from gradxform.base.numerics import is_zero, safe_sqrt, widen
-from gradxform.base.trees import Leaves
-from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.chain import chain, init_empty_state
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import global_norm
-from gradxform.core.rule import map_updates
+from gradxform.extend import (
+    AllLeaves,
+    Array,
+    Finite,
+    GradientTransformation,
+    Member,
+    NonNegative,
+    Rate,
+    Scalar,
+    Tree,
+    chain,
+    is_zero,
+    lift,
+    require,
+    safe_sqrt,
+    stage,
+    transformation,
+    widen,
+)
 from gradxform.optimizers.descent.sgd import sgd
 
 Variant: TypeAlias = Literal["sps", "sps+"]
@@ -45,7 +56,7 @@ def scale_by_polyak(
         variant: Where the loss is below `f_min`, `"sps"` climbs back and `"sps+"` stays put.
     """
 
-    def update(updates: Tree, state: Any, params: Tree = None, *, value: Any) -> tuple[Tree, Any]:
+    def scalars(t: None, *, leaves: AllLeaves, value: Scalar) -> tuple[Array, Array]:
         require(
             jnp.ndim(value) == 0,
             f"`value` must be a scalar, but has shape {jnp.shape(value)}. Pass the mean loss.",
@@ -54,14 +65,14 @@ def scale_by_polyak(
         if variant == "sps+":
             gap = jnp.maximum(gap, 0)
         # As a direction and a length: the squared norm and the factor may both be out of range.
-        size = global_norm(Leaves(updates).trained(params))
+        size = leaves.norm()
         if not is_zero(eps):
             size = jnp.hypot(size, safe_sqrt(jnp.asarray(eps, size.dtype)))
         size = jnp.where(size == 0, 1, size)
         length = jnp.minimum(gap / size, max_learning_rate * size)
-        return map_updates(_resize, updates, params, (1 / size, length)), state
+        return 1 / size, length
 
-    return GradientTransformation(init_empty_state, update)
+    return lift(_resize, yields="direction", scalars=scalars)
 
 
 @transformation
@@ -81,4 +92,7 @@ def polyak_sgd(
         updates, state = inner.update(updates, state, params, value=value)
         return updates, state[::-1]
 
-    return GradientTransformation(lambda params: inner.init(params)[::-1], update)
+    def members(state: Any, params: Tree) -> list[Member]:
+        return [Member(inner, state[::-1])]
+
+    return inner.wrapped(lambda params: inner.init(params)[::-1], update, members=members)

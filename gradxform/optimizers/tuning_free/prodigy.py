@@ -5,28 +5,39 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.base.checks import Decay, NonNegative, Positive, Rate, require
-from gradxform.base.numerics import (
+from gradxform.extend import (
+    AllLeaves,
+    Array,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Slot,
+    Stage,
+    Tree,
     average_weight,
     bounded,
     bounded_sum,
     denominator,
     is_zero,
+    lift,
+    magnitude,
     moving_average,
+    own_state,
+    quotient,
+    real_product,
+    require,
     safe_increment,
     square,
-    square_limit,
+    stage,
+    successor,
+    transformation,
     value_at,
-    zero_count,
 )
-from gradxform.base.types import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.core.pair import stage, transformation
-from gradxform.core.reductions import global_sum
-from gradxform.jaxpr.fences import after
-from gradxform.optimizers import joint
 from gradxform.transforms.weight_decay import add_decayed_weights
-
-_SLOTS = {"exp_avg": joint.ZEROS, "exp_avg_sq": joint.SQUARES, "grad_sum": joint.ZEROS}
 
 
 class DAdaptAdamWState(NamedTuple):
@@ -60,15 +71,6 @@ def _checked(betas: Sequence[Scalar]) -> Sequence[Scalar]:
     return betas
 
 
-def _first_state(kind: type[Any], slots: Any, estimate: Scalar, params: Tree) -> Any:
-    return kind(
-        **joint.first_values(slots, params),
-        estim_lr=joint.first_scalar(params, estimate),
-        numerator_weighted=joint.first_scalar(params),
-        count=zero_count(),
-    )
-
-
 def _step_size(state: Any, learning_rate: Rate, b1: Scalar, b2: Scalar) -> Array:
     """The estimate, times the schedule and Adam's bias corrections."""
     t = safe_increment(state.count)
@@ -76,28 +78,21 @@ def _step_size(state: Any, learning_rate: Rate, b1: Scalar, b2: Scalar) -> Array
     return state.estim_lr * value_at(learning_rate, state.count) * correction
 
 
-def _estimated(state: Any, new: Any, numerator: Array, factor: Scalar, params: Tree) -> Any:
-    """The next state, with the estimate raised to `factor r / ‖s‖₁` if that is larger."""
-    size = global_sum(joint.terms(lambda s, p: joint.magnitude(s), new["grad_sum"], params))
-    numerator = joint.kept(numerator, state.numerator_weighted)
-    estimate = jnp.maximum(state.estim_lr, factor * joint.quotient(numerator, size))
-    return state._replace(
-        **new,
-        estim_lr=joint.kept(estimate, state.estim_lr),
-        numerator_weighted=numerator,
-        count=safe_increment(state.count),
-    )
+def _optimizer(tx: Stage, rate: Rate, betas: Any, weight_decay: Scalar, mask: Mask) -> Stage:
+    """`tx`, with weight decay in proportion to its step size, and its estimate as its rate."""
 
+    def estimate(state: Any) -> Array:
+        return own_state(state).estim_lr * value_at(rate, own_state(state).count)
 
-def _decayed(steps: Tree, params: Tree, decay: Scalar, step_size: Array, mask: Mask) -> Tree:
-    if is_zero(decay):
-        return steps
-    tx = stage(add_decayed_weights(decay * step_size, mask))
-    return tx.update(steps, tx.init(params), params)[0]
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        steps, new = tx.update(updates, state, params, **extra)
+        step_size = _step_size(own_state(state), rate, *betas)
+        decay = stage(add_decayed_weights(-weight_decay * step_size, mask))
+        return decay.update(steps, decay.init(params), params)[0], new
 
-
-def _weighted(g: Array, weight: Scalar) -> Array:
-    return bounded(weight * g, square_limit(g))
+    if is_zero(weight_decay):
+        return tx.declaring(rate=estimate)
+    return Stage(tx.init, update, yields="step", takes_gate=True, rereads=True, rate=estimate)
 
 
 @transformation
@@ -131,27 +126,35 @@ def dadapt_adamw(
     b1, b2 = _checked(betas)
     b3 = b2**0.5
 
+    def agreement(g: Array, m: Array, v: Array, s: Array) -> Array:
+        return real_product(g, s / denominator(v, eps))
+
+    def next_s(s: Array, g: Array, a: Array) -> Array:
+        return moving_average(s, bounded(a * g), b3)
+
+    def scalars(t: Array, *, state: Any, leaves: AllLeaves) -> tuple[Array, dict[str, Array]]:
+        a = _step_size(state, learning_rate, b1, b2)
+        r = successor(moving_average(state.numerator_weighted, a * leaves.sum(agreement), b3), a)
+        size = leaves.sum(lambda g, m, v, s: magnitude(next_s(s, g, a)))
+        d = jnp.maximum(state.estim_lr, quotient(r, (1 - b3) * size))
+        return a, {"estim_lr": d, "numerator_weighted": r}
+
     def rule(g: Array, m: Array, v: Array, s: Array, *, scalars: Array) -> tuple[Array, ...]:
-        m, v = moving_average(m, _weighted(g, scalars), b1), moving_average(v, square(g), b2)
-        return m / denominator(v, eps), m, v, moving_average(s, _weighted(g, scalars), b3)
+        m = moving_average(m, bounded(scalars * g), b1)
+        v = moving_average(v, square(g), b2)
+        return -m / denominator(v, eps), m, v, next_s(s, g, scalars)
 
-    def agreement(g: Array, p: Array, s: Array, v: Array) -> Array:
-        return joint.inner_product(_weighted(g, 1.0), s / denominator(v, eps))
-
-    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        step_size = _step_size(state, learning_rate, b1, b2)
-        dot = global_sum(joint.terms(agreement, updates, params, state.grad_sum, state.exp_avg_sq))
-        steps, new = joint.advance(rule, _SLOTS, state, updates, params, step_size)
-        gain = step_size * joint.kept(dot, state.numerator_weighted)
-        numerator = moving_average(state.numerator_weighted, gain, b3)
-        steps = _decayed(steps, params, weight_decay, step_size, weight_decay_mask)
-        return steps, _estimated(state, new, numerator, 1 / (1 - b3), params)
-
-    return joint.descending(
-        lambda params: _first_state(DAdaptAdamWState, _SLOTS, estim_lr0, params),
-        update,
+    tx = lift(
+        rule,
         DAdaptAdamWState,
+        scalars=scalars,
+        shared={"estim_lr": estim_lr0, "numerator_weighted": 0.0},
+        yields="step",
+        exp_avg=Slot(),
+        exp_avg_sq=Slot(squares=True),
+        grad_sum=Slot(),
     )
+    return _optimizer(tx, learning_rate, betas, weight_decay, weight_decay_mask)
 
 
 @transformation
@@ -191,29 +194,37 @@ def prodigy(
     b1, b2 = _checked(betas)
     b3 = b2**0.5 if beta3 is None else beta3
 
-    def rule(g: Array, m: Array, v: Array, s: Array, *, scalars: Any) -> tuple[Array, ...]:
-        d, step_size, weight = scalars
-        m, v = (
-            moving_average(m, _weighted(g, d), b1),
-            moving_average(v, square(_weighted(g, d)), b2),
-        )
-        s = bounded_sum(b3 * s, _weighted(g, weight))
-        return step_size * m / denominator(v, d * eps), m, v, s
+    def progress(g: Array, m: Array, v: Array, s: Array, p0: Array, *, param: Array) -> Array:
+        return real_product(g, p0 - param)
 
-    def progress(g: Array, p: Array, origin: Array) -> Array:
-        return joint.inner_product(_weighted(g, 1.0), origin - p)
+    def next_s(s: Array, g: Array, weight: Array) -> Array:
+        return bounded_sum(b3 * s, bounded(weight * g))
 
-    def update(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
-        dot = global_sum(joint.terms(progress, updates, params, state.params0))
-        step_size = after([dot], _step_size(state, learning_rate, b1, b2))  # It reads the old p.
-        d, growth = state.estim_lr, state.estim_lr / estim_lr0
-        scalars = d, step_size, growth * (d if safeguard_warmup else step_size)
-        steps, new = joint.advance(rule, _SLOTS, state, updates, params, scalars)
-        numerator = b3 * state.numerator_weighted + growth * step_size * dot
-        steps = _decayed(steps, params, weight_decay, step_size, weight_decay_mask)
-        return steps, _estimated(state, new, numerator, estim_lr_coef, params)
+    def scalars(t: Array, *, state: Any, leaves: AllLeaves) -> tuple[Any, dict[str, Array]]:
+        d, a = state.estim_lr, _step_size(state, learning_rate, b1, b2)
+        weight = d / estim_lr0 * (d if safeguard_warmup else a)
+        r = successor(b3 * state.numerator_weighted + d / estim_lr0 * a * leaves.sum(progress), d)
+        size = leaves.sum(lambda g, m, v, s, p0: magnitude(next_s(s, g, weight)))
+        estimate = jnp.maximum(d, estim_lr_coef * quotient(r, size))
+        return (d, a, weight), {"estim_lr": estimate, "numerator_weighted": r}
 
-    slots = {**_SLOTS, "params0": joint.ORIGIN}
-    return joint.descending(
-        lambda params: _first_state(ProdigyState, slots, estim_lr0, params), update, ProdigyState
+    def rule(
+        g: Array, m: Array, v: Array, s: Array, p0: Array, *, scalars: Any
+    ) -> tuple[Array, ...]:
+        d, a, weight = scalars
+        m = moving_average(m, bounded(d * g), b1)
+        v = moving_average(v, square(bounded(d * g)), b2)
+        return -a * m / denominator(v, d * eps), m, v, next_s(s, g, weight), p0
+
+    tx = lift(
+        rule,
+        ProdigyState,
+        scalars=scalars,
+        shared={"estim_lr": estim_lr0, "numerator_weighted": 0.0},
+        yields="step",
+        exp_avg=Slot(),
+        exp_avg_sq=Slot(squares=True),
+        grad_sum=Slot(),
+        params0=Slot("param"),
     )
+    return _optimizer(tx, learning_rate, betas, weight_decay, weight_decay_mask)

@@ -5,40 +5,48 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import (
+from gradxform.extend import (
+    Array,
     Decay,
     Domain,
+    GradientTransformation,
+    Leaves,
+    Member,
     NonNegative,
     Rate,
-    Refusal,
+    Scalar,
+    Slot,
+    Stage,
     Steps,
+    Tree,
     blaming,
-    require,
-    require_state,
-)
-from gradxform.base.numerics import (
     bounded_sum,
     cast,
+    chain,
     dtype_of,
+    gradient_point,
+    has_narrow_leaves,
     is_inexact,
-    real_dtype,
-    safe_increment,
+    lift,
+    quotient,
+    require,
+    require_params,
+    require_state,
+    shape_of,
+    slash_paths,
+    stage,
+    states_in,
+    transformation,
+    unboxed,
     value_at,
     widen,
-    working_dtype,
 )
-from gradxform.base.trees import Leaves, gradient_point, require_params
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
-from gradxform.core.chain import chain
-from gradxform.core.pair import stage, transformation
-from gradxform.core.passes import Pass
-from gradxform.core.walk import in_place, walk
 from gradxform.optimizers.adaptive.rmsprop import scale_by_rms
 from gradxform.optimizers.descent.sgd import sgd
 from gradxform.schedules import warmup_constant_schedule
-from gradxform.storage.slots import Slot
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
+from gradxform.wrappers.compensation import compensate_rounding
 
 # At zero the parameters would hold no trace of the average, which is recovered from them.
 Share: TypeAlias = Annotated[Scalar, Domain("a number in (0, 1]", lambda x: (x > 0) & (x <= 1))]
@@ -80,65 +88,84 @@ def schedule_free(
         weight_lr_power: The larger it is, the less the warm-up counts in the average.
         state_dtype: How to store `z`; by default, in at least float32.
     """
-    inner, slot = stage(base_optimizer), Slot(lambda param: param, dtype=state_dtype)
+    inner = stage(base_optimizer)
 
-    def init(params: Tree) -> ScheduleFreeState:
-        params = gradient_point(params)
-        dtype = real_dtype(working_dtype(*jax.tree.leaves(params)))
-        return ScheduleFreeState(
-            jnp.array(b1, dtype),
-            jnp.zeros((), dtype),
-            jnp.ones((), jnp.int32),
-            jnp.zeros((), dtype),
-            inner.init(params),
-            jax.tree.map(slot.first_value, params),
-        )
+    def scalars(t: Array, *, state: ScheduleFreeState) -> tuple[Any, dict[str, Any]]:
+        max_lr = jnp.maximum(state.max_lr, value_at(learning_rate, state.step_count - 1))
+        weight = max_lr**weight_lr_power
+        c = quotient(weight, state.weight_sum + weight)
+        new = {"b1": b1, "weight_sum": state.weight_sum + weight, "max_lr": max_lr}
+        return (c, (1 - c) * (1 - b1)), new
 
     def rule(u: Array, z: Array, *, param: Array, scalars: Any) -> tuple[Array, Array]:
         # The change of y, with x eliminated: no division by b1, and nothing cancels.
         z = bounded_sum(z, u)
         return scalars[0] * (z - param) + scalars[1] * u, z
 
-    @in_place
+    averaging = lift(
+        rule,
+        ScheduleFreeState,
+        scalars=scalars,
+        shared={"b1": b1, "weight_sum": 0.0, "max_lr": 0.0, "base_optimizer_state": inner.init},
+        counter="step_count",
+        z=Slot(lambda param: param, dtype=state_dtype),
+    )
+
+    def init(params: Tree) -> ScheduleFreeState:
+        return averaging.init(params)._replace(step_count=jnp.ones((), jnp.int32))
+
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, ScheduleFreeState)
-        params, dtype = gradient_point(require_params(params)), dtype_of(state.weight_sum)
-        steps, base_state = inner.update(updates, state.base_optimizer_state, params, **extra)
-        rate = value_at(learning_rate, state.step_count - 1)
-        max_lr = jnp.maximum(state.max_lr, cast(rate, dtype))
-        weight = cast(max_lr**weight_lr_power, dtype)
-        total = state.weight_sum + weight
-        c = weight / jnp.where(total > 0, total, 1)
-        one = Pass(rule, {"z": slot}, {"z": state.z}, (c, (1 - c) * (1 - b1)), state.step_count)
-        steps, count = walk([one], steps, params), safe_increment(state.step_count)
-        return steps, ScheduleFreeState(
-            jnp.array(b1, dtype), total, count, max_lr, base_state, one.values["z"]
+        steps, base = inner.update(updates, state.base_optimizer_state, params, **extra)
+        return averaging.update(steps, state._replace(base_optimizer_state=base), params, **extra)
+
+    tx = inner.wrapped(init, update, "base_optimizer_state", takes_gate=True, rereads=True)
+    return _compensated_in_half_precision(tx)
+
+
+def _compensated_in_half_precision(tx: Stage) -> Stage:
+    """The parameters are the only record of the average, where rounding errors would pile up."""
+    careful = stage(compensate_rounding(tx))
+
+    def init(params: Tree) -> Any:
+        return (careful if has_narrow_leaves(params) else tx).init(gradient_point(params))
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        params = gradient_point(require_params(params))
+        return (careful if hasattr(state, "residual") else tx).update(
+            updates, state, params, **extra
         )
 
-    return GradientTransformation(init, update)
+    def members(state: Any, params: Tree) -> list[Member]:
+        assert tx.traits.members
+        return tx.traits.members(getattr(state, "inner_state", state), params)
 
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, tuple) and getattr(node, "_fields", ()) == ScheduleFreeState._fields
+    return Stage(init, update, **vars(tx.traits) | {"members": members})
 
 
 def schedule_free_eval_params(state: Any, params: Tree) -> Tree:
     """The average to evaluate at, `x = (y - (1 - b1) z) / b1`, where `y` is `params`.
 
-    `state` is that of `schedule_free`, or of a chain or wrapper that holds one.
+    `state` is that of `schedule_free`, or of any chain or wrapper that holds one; under NNX, the
+    optimizer's `opt_state`. Leaves that it does not train are returned as they are.
     """
     with blaming("schedule_free_eval_params"), jax.numpy_dtype_promotion("standard"):
-        found = [node for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
-        if len(found) != 1:
-            raise Refusal(f"`state` must hold one `schedule_free` state, but holds {len(found)}.")
-        leaves, b1 = Leaves(found[0].z, "state.z"), found[0].b1
-
-        def average(z: Any, y: Any) -> Any:
-            if z is None or not is_inexact(y):
-                return y
-            return cast(widen(y) + (1 - b1) / b1 * (widen(y) - widen(z)), dtype_of(y))
-
-        return leaves.rebuild(map(average, leaves.values, leaves.align(params, "`params`")))
+        found = states_in(unboxed(state), ScheduleFreeState)
+        require(bool(found), "`state` must hold a `schedule_free` state, but holds 0.")
+        leaves = Leaves(params, "params")
+        paths = slash_paths(params)
+        weights = dict(zip(paths, leaves.values, strict=True))
+        for each in found:
+            for path, z in zip(slash_paths(each.z), Leaves(each.z).values, strict=True):
+                if is_inexact(z):
+                    y = weights.get(path)
+                    require(
+                        y is not None and shape_of(y) == z.shape,
+                        f"`state` has a leaf {path!r} of shape {z.shape}, but `params` has not.",
+                    )
+                    x = widen(y) + (1 - each.b1) / each.b1 * (widen(y) - widen(z))
+                    weights[path] = cast(x, dtype_of(y))
+        return leaves.rebuild(map(weights.get, paths))
 
 
 def _warmed_up(learning_rate: Any, warmup_steps: Any) -> Any:
