@@ -31,3 +31,14 @@ def on_cpu():
     """For what holds of the CPU's compiler or libraries only."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--wide", action="store_true", help="also run the tests marked `wide`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--wide"):
+        left_out = [item for item in items if item.get_closest_marker("wide")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("wide")]

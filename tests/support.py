@@ -77,3 +77,11 @@ def assert_matches_optax(ours, theirs, steps=100, shapes=SHAPES, rtol=2e-4, **op
     assert_close(got, want, rtol)
     assert layout(state) == layout(their_state)
     assert_close(state, their_state, 5 * rtol)
+
+
+def sampled(cases, every):
+    """The rows of a parametrisation, of which only each `every`th is in the quick run."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [
+        pytest.param(*row, marks=[pytest.mark.wide] * bool(k % every)) for k, row in enumerate(rows)
+    ]

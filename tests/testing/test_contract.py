@@ -1,19 +1,24 @@
 """Every transformation, crossed with every check."""
 
+import itertools
+
 import pytest
 
 import gradxform as gx
 from gradxform import testing
 from gradxform.testing.devices import missing_devices
 from tests.examples import FACTORIES, NAMES, subject_of
+from tests.support import sampled
+
+CHECKS = {check.__name__: check for check in testing.CHECKS}
 
 
-@pytest.mark.parametrize("check", testing.CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("name", NAMES)
+# Seven does not divide the number of checks, so the quick run has a different one for each name.
+@pytest.mark.parametrize(("name", "check"), sampled(itertools.product(NAMES, CHECKS), 7))
 def test_contract(name, check):
-    if check is testing.check_sharding and (reason := missing_devices()):
+    if check == "check_sharding" and (reason := missing_devices()):
         pytest.skip(reason)
-    check(subject_of(name))
+    CHECKS[check](subject_of(name))
 
 
 def test_every_transformation_is_exported():
