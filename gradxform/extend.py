@@ -3,7 +3,7 @@
 The commonest of these are also `gradxform.<name>`. "Adding a method" in the manual shows them.
 """
 
-from gradxform.base.boxes import bare, unboxed
+from gradxform.base.boxes import bare, is_box, is_variable, unboxed
 from gradxform.base.checks import (
     Count,
     Decay,
@@ -53,7 +53,7 @@ from gradxform.base.numerics import (
     zero_count,
 )
 from gradxform.base.settings import settings
-from gradxform.base.shards import replicated, require_whole, split_like
+from gradxform.base.shards import model_axes, replicated, require_whole, split_like
 from gradxform.base.trees import (
     Leaves,
     fitted,
@@ -101,10 +101,11 @@ from gradxform.core.totals import AllLeaves
 from gradxform.core.traits import Member, Stage, Traits
 from gradxform.core.walk import checked_updates, map_updates, multiply
 from gradxform.jaxpr import by_first_axis
+from gradxform.sharding.dividing import divided, mesh_of, on_any_axes, spread
 from gradxform.storage.slots import Slot
 from gradxform.transforms.layerwise import with_squared_norm
 from gradxform.transforms.weight_decay import WeightDecaySchedule
-from gradxform.wrappers.masks import masked_rule
+from gradxform.wrappers.masks import MaskedState, masked_rule
 
 __all__ = [
     "AllLeaves",
@@ -119,6 +120,7 @@ __all__ = [
     "GradientTransformation",
     "Leaves",
     "Mask",
+    "MaskedState",
     "Member",
     "NonNegative",
     "Positive",
@@ -145,6 +147,7 @@ __all__ = [
     "checked_updates",
     "debiased",
     "denominator",
+    "divided",
     "dtype_of",
     "either",
     "epsilons",
@@ -158,9 +161,11 @@ __all__ = [
     "has_narrow_leaves",
     "identity",
     "init_empty_state",
+    "is_box",
     "is_inexact",
     "is_leaf",
     "is_trained",
+    "is_variable",
     "is_zero",
     "largest",
     "largest_float",
@@ -171,10 +176,13 @@ __all__ = [
     "map_updates",
     "masked_rule",
     "mean",
+    "mesh_of",
+    "model_axes",
     "moving_average",
     "multiply",
     "norm",
     "numeric_part",
+    "on_any_axes",
     "own_state",
     "quotient",
     "real_dtype",
@@ -195,6 +203,7 @@ __all__ = [
     "slash_paths",
     "split_key",
     "split_like",
+    "spread",
     "square",
     "square_limit",
     "stage",

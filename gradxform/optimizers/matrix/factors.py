@@ -6,17 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import (
-    Array,
-    GradientTransformation,
-    Scalar,
-    Tree,
-    bounded_or_nan,
-    largest,
-    map_updates,
-    moving_average,
-    require_state,
-)
+from gradxform.extend import require_state
+from gradxform.extend import bounded_or_nan, moving_average
+from gradxform.extend import Array, GradientTransformation, Scalar, Tree
+from gradxform.extend import largest
+from gradxform.extend import map_updates
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import adjoint, product
 
@@ -85,10 +79,10 @@ def factored(
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         require_state(state, FactoredMatrixState)
         updates = map_updates(_capped, updates, params, None)
-        means, (count, mu, _) = average.update(updates, state, params)
-        updates, factors = Matrices(updates, params, axes, block_size).map(
-            rule, means, held=state.factors, t=count, **shared
+        means, state = average.update(updates, state, params)
+        updates, factors = Matrices(updates, params, axes, block_size, state).map(
+            rule, means, held=state.factors, first=first, t=state.count, **shared
         )
-        return updates, FactoredMatrixState(count, mu, factors)
+        return updates, state._replace(factors=factors)
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="direction")

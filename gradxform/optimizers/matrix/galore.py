@@ -45,7 +45,7 @@ from gradxform.extend import (
     zero_count,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.optimizers.matrix.dividing import mesh_of, spread
+from gradxform.extend import mesh_of, spread
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 

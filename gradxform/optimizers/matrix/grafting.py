@@ -1,5 +1,6 @@
 """One method's direction, with another's step length."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from gradxform.extend import (
     widen,
 )
 from gradxform.optimizers.matrix.batches import Matrices
-from gradxform.optimizers.matrix.views import View
+from gradxform.optimizers.matrix.views import MatrixAxes, View
 
 
 class GraftState(NamedTuple):
@@ -43,19 +44,46 @@ def graft(
     Args:
         axes: Take the norms of each matrix in a leaf, as in `scale_by_muon`, not of the leaf.
     """
-    magnitude, direction = stage(magnitude), stage(direction)
 
     def rule(view: View, d: Array, m: Array) -> Array:
-        over = None if axes is None else tuple(view.matrix_axes)
-        value, scale = scaled_norm(d, over, keepdims=True)
-        return widen(d) * scale / jnp.where(value == 0, 1, value) * norm(m, over, keepdims=True)
+        return with_norm_of(d, m, None if axes is None else tuple(view.matrix_axes))
+
+    def combine(aimed: Tree, sized: Tree, params: Tree, state: GraftState) -> Tree:
+        # A leaf's own norm needs no layout, so none is read, and none can be refused.
+        layouts = MatrixAxes((), ()) if axes is None else axes
+        return Matrices(aimed, params, layouts, state=state).each(rule, sized)
+
+    return grafting(magnitude, direction, combine)
+
+
+def with_norm_of(d: Array, m: Array, over: tuple[int, ...] | None) -> Array:
+    """`d`, scaled to have the norm of `m` over these axes. Zero stays zero."""
+    value, scale = scaled_norm(d, over, keepdims=True)
+    return widen(d) * scale / jnp.where(value == 0, 1, value) * norm(m, over, keepdims=True)
+
+
+def grafting(
+    magnitude: GradientTransformation,
+    direction: GradientTransformation,
+    combine: Callable[[Tree, Tree, Tree, GraftState], Tree],
+) -> GradientTransformation:
+    """Run both, and return `combine(direction's updates, magnitude's, params, the new state)`."""
+    magnitude, direction = stage(magnitude), stage(direction)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, GraftState)
         sized, first = magnitude.update(updates, state.magnitude, params, **extra)
         aimed, second = direction.update(updates, state.direction, params, **extra)
-        return Matrices(aimed, params, axes).each(rule, sized), GraftState(first, second)
+        state = GraftState(first, second)
+        return combine(aimed, sized, params, state), state
 
-    return GradientTransformation(
-        lambda params: GraftState(magnitude.init(params), direction.init(params)), update
+    def members(state: Any, params: Tree) -> list[Member]:
+        return [Member(magnitude, state.magnitude), Member(direction, state.direction)]
+
+    return Stage(
+        lambda params: GraftState(magnitude.init(params), direction.init(params)),
+        update,
+        yields=magnitude.traits.yields,  # The result has its size, and so its learning rate.
+        frozen=direction.traits.frozen or magnitude.traits.frozen,
+        members=members,
     )

@@ -1,152 +1,166 @@
-"""Reading from a tree's names and shapes how Flax and Equinox laid out each weight."""
+"""Which axes of one layer's weight are its inputs, and which its outputs."""
 
 import dataclasses
-import functools
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import jax
-
-from gradxform.extend import is_inexact, is_leaf, shape_of
+from gradxform.optimizers.matrix.places import Place
 from gradxform.optimizers.matrix.views import MatrixAxes
 
-_VECTOR = r"(.*_)?(bias|scale|offset|gain|gamma|beta|ln|\w*norm)(_?\d+)?"
-_INTO_HEADS = r"w?_?(q|k|v|kv|qkv|query|key|value)(_proj)?"
-_STACK = r"(.*_)?(scan|scanned|stack|stacked|vmap|experts)(_.*)?"
+CONVOLUTION = r".*conv.*"
+# The logical axis names of T5X and MaxText that stand for features.
+_WIDTH_AXIS = r"embed(_\w+)?"
+FEATURE_AXIS = rf"{_WIDTH_AXIS}|(\w+_)?(heads?|kv|qkv|mlp|head_dim|vocab|activations)(_moe)?"
+
+_FUSED = r"(to_|w_?)?(q?kv|query_key_value|c_attn)(_proj)?"
+INTO_HEADS = rf"{_FUSED}|(to_|w_?)?(q|k|v|kv|query|key|value)(_proj|_b)?"
+_EXPERTS = r"(.*_)?(moe|experts?)(_.*)?"
+_LARGEST_WINDOW = 32
 
 
-def _children(node: Any) -> list[tuple[Any, Any]]:
-    return jax.tree.leaves_with_path(node, lambda child: child is not node)
+def _split(leaf: Place, first_input: int, first_output: int) -> MatrixAxes:
+    """Flax's order: separate matrices, then inputs, then outputs."""
+    return MatrixAxes(leaf.axes[first_input:first_output], leaf.axes[first_output:])
 
 
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
+def _from_axis_names(leaf: Place) -> MatrixAxes | None:
+    """The model's width is on one side of the matrix, and all other features on the other."""
+    names = [leaf.axis_names.get(k, "") for k in leaf.axes]
+    width = tuple(k for k, x in zip(leaf.axes, names, strict=True) if re.fullmatch(_WIDTH_AXIS, x))
+    if len(width) != 1 or not all(re.fullmatch(FEATURE_AXIS, name) for name in names):
+        return None
+    rest = tuple(k for k in leaf.axes if k not in width)
+    return MatrixAxes(rest, width) if width == leaf.axes[-1:] else MatrixAxes(width, rest)
 
 
-@dataclasses.dataclass(eq=False)
-class Place:
-    """A node of the parameters' tree, and where it is."""
-
-    value: Any
-    key: str = ""
-    parent: "Place | None" = None
-
-    @functools.cached_property
-    def name(self) -> str:
-        """The key in snake case."""
-        return _snake_case(self.key)
-
-    @functools.cached_property
-    def children(self) -> list["Place"]:
-        """The nodes just below."""
-        pairs = [] if is_leaf(self.value) else _children(self.value)
-        return [
-            Place(x, jax.tree_util.keystr(path, simple=True), self) for path, x in pairs if path
-        ]
-
-    @functools.cached_property
-    def leaves(self) -> list["Place"]:
-        """The leaves below, `None` included, in JAX's order."""
-        if is_leaf(self.value) or jax.tree_util.all_leaves([self.value]):
-            return [self]
-        return [leaf for child in self.children for leaf in child.leaves]
-
-    def lineage(self) -> Iterator["Place"]:
-        """This node and those above it, upward."""
-        yield self
-        yield from self.parent.lineage() if self.parent else ()
-
-    @property
-    def path(self) -> str:
-        """The keys from the root, joined by slashes."""
-        return "/".join(reversed([place.key for place in self.lineage() if place.parent]))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of a leaf."""
-        return tuple(shape_of(self.value))
-
-    @property
-    def layer(self) -> "Place":
-        """The node whose name says what a leaf is for: the leaf, unless its own name is generic."""
-        return self.parent if self.parent and self.name in ("kernel", "weight", "w") else self
-
-    def is_a(self, pattern: str) -> bool:
-        """Whether the name or the class of the leaf's layer matches."""
-        names = self.layer.name, _snake_case(type(self.layer.value).__name__)
-        return any(re.fullmatch(pattern, name) for name in names[: 1 + (self.layer is not self)])
-
-    @property
-    def is_vector(self) -> bool:
-        """Whether a leaf is a vector, or by its name or its neighbours a stack of them."""
-        if len(self.shape) < 2 or self.is_a(_VECTOR):
-            return True
-        return len(self.shape) == 2 and self.parent is not None and self.parent.stacked_rank > 2
-
-    @functools.cached_property
-    def stacked_rank(self) -> int:
-        """The highest rank below, if all those leaves could be stacked on one axis; else zero."""
-        shapes = [leaf.shape for leaf in self.leaves if is_inexact(leaf.value)]
-        is_alike = len({shape[:1] for shape in shapes}) == 1 and min(map(len, shapes)) >= 2
-        return max(map(len, shapes)) if is_alike else 0
-
-    @functools.cached_property
-    def is_stack(self) -> bool:
-        """Whether the node holds layers stacked on a first axis, as its vectors would show."""
-        return self.stacked_rank > 0 and (
-            bool(re.fullmatch(_STACK, self.name))
-            or any(leaf.is_vector and len(leaf.shape) == 2 for leaf in self.leaves)
-        )
-
-
-def _axes(rank: int, stacked: int, outputs: int) -> MatrixAxes:
-    """Flax's order: stacked layers, then inputs, then outputs."""
-    return MatrixAxes(tuple(range(stacked, rank - outputs)), tuple(range(rank - outputs, rank)))
-
-
-def _makes_heads(leaf: Place) -> bool:
-    """Whether the shape ends in (features, heads, size). There are never more heads than inputs."""
-    return len(leaf.shape) >= 3 and leaf.is_a(_INTO_HEADS) and leaf.shape[-3] >= leaf.shape[-2]
-
-
-def _from_bias(leaf: Place) -> MatrixAxes | None:
-    """A bias has its kernel's stacked axes and output axes."""
-    shape, siblings = (
-        leaf.shape,
-        leaf.parent.children if leaf.layer is not leaf and leaf.parent else [],
-    )
-    for bias in (
-        x.shape for x in siblings if x.name in ("bias", "b") and len(x.shape) < len(shape)
-    ):
-        for outputs in (2, 1) if _makes_heads(leaf) else range(1, len(bias) + 1):
-            stacked = len(bias) - outputs
-            if stacked >= 0 and bias == shape[:stacked] + shape[-outputs:]:
-                return _axes(len(shape), stacked, outputs)
+def _from_einsum_name(leaf: Place) -> MatrixAxes | None:
+    """Gemma's weights, which put the heads before the inputs."""
+    *_, heads, inputs, size = leaf.axes
+    if leaf.is_a("(q|kv|qkv)_einsum"):
+        return MatrixAxes((inputs,), (heads, size))
+    if leaf.is_a("attn_vec_einsum"):
+        return _split(leaf, -3, -1)
+    if leaf.is_a("gating_einsum"):
+        # Later versions transpose it, so that it is shaped like the projection back.
+        is_transposed = any(x.shape == leaf.shape[-2:] != x.shape[::-1] for x in leaf.neighbours)
+        return MatrixAxes((size,), (inputs,)) if is_transposed else _split(leaf, -2, -1)
     return None
 
 
-def layout(leaf: Place) -> MatrixAxes:
-    """The axes of a leaf's matrices. A vector is one row."""
-    rank = len(leaf.shape)
-    if rank < 2:
-        return MatrixAxes((), tuple(range(rank)))
-    if leaf.is_vector:
-        return _axes(rank, rank - 1, 1)
-    owner = leaf.parent.value if leaf.parent else None
-    if dataclasses.is_dataclass(owner) and leaf.name.startswith("weight"):
-        # Equinox: (outputs, inputs, *window).
-        output = max(rank - 2 - getattr(owner, "num_spatial_dims", 0), 0)
-        return MatrixAxes(tuple(range(output + 1, rank)), (output,))
-    if rank == 2:
-        return _axes(2, 0, 1)
-    if axes := _from_bias(leaf):
+def _from_bias(leaf: Place) -> MatrixAxes | None:
+    """A bias has its kernel's output axes, after any that count separate matrices."""
+    bias = leaf.bias.shape if leaf.bias else ()
+    for stacked in range(len(bias) if len(bias) < len(leaf.axes) else 0):
+        outputs = len(bias) - stacked
+        if bias == leaf.shape[:stacked] + leaf.shape[-outputs:]:
+            return _split(leaf, stacked, -outputs)
+    return None
+
+
+def _into_heads(leaf: Place) -> MatrixAxes | None:
+    """(features, heads, size), with one more axis if queries, keys and values are fused."""
+    shape = leaf.shape
+    if len(shape) < 3:
+        return None
+    if len(shape) > 3 and leaf.is_a(_FUSED) and {2, 3} & {*shape[-3:-1]} and shape[-4] > shape[-3]:
+        return _split(leaf, -4, -3)
+    if shape[-3] < shape[-2]:  # There are never more heads than features.
+        return None
+    is_undone = shape[0] > shape[1] and any(
+        x.shape == shape[1:] + shape[:1] for x in leaf.neighbours
+    )
+    return _split(leaf, -3, -2) if leaf.is_a(INTO_HEADS) or is_undone else None
+
+
+def heads_layout(leaf: Place) -> MatrixAxes | None:
+    """The axes of a projection into attention heads or out of them, if the leaf is one."""
+    if len(leaf.axes) < 3 or leaf.is_a(CONVOLUTION):
+        return None
+    if axes := _into_heads(leaf):
         return axes
-    if _makes_heads(leaf):
-        return _axes(rank, rank - 3, 2)
-    cousins = leaf.layer.parent.leaves if leaf.layer.parent else []
-    if any(_makes_heads(x) and x.shape[-2:] == leaf.shape[-3:-1] for x in cousins):
-        return _axes(rank, rank - 3, 1)
-    stacked = int(any(place.is_stack for place in leaf.lineage()))
-    is_convolution = leaf.is_a(r".*conv.*") or rank - stacked >= 4
-    return _axes(rank, stacked if is_convolution else rank - 2, 1)
+    heads, size = leaf.shape[-3:-1]
+    # Keys and values may have fewer heads, and with latent attention queries have another size.
+    sources = [
+        x.shape for x in leaf.neighbours if x.layer.parent is leaf.layer.parent and _into_heads(x)
+    ]
+    is_output = leaf.is_a(r"w?_?(o|out|output)(_proj)?")
+    if any(x[-2:] == (heads, size) or (is_output and heads in x[-3:-1]) for x in sources):
+        return _split(leaf, -3, -1)
+    return None
+
+
+def _from_low_rank_pair(leaf: Place) -> MatrixAxes | None:
+    """LoRA's two factors meet at one axis: the last of `a`, and the first of `b`."""
+    pair = {x.layer.name[-1:]: x for x in leaf.neighbours if x.is_a("(lora_)?[ab]")}
+    if len(pair) < 2 or leaf not in pair.values() or pair["a"].shape[-1:] != pair["b"].shape[:1]:
+        return None
+    return _split(leaf, 0, -1 if leaf is pair["a"] else 1) if leaf.is_within(".*lora.*") else None
+
+
+def _from_window(leaf: Place) -> MatrixAxes | None:
+    """A convolution is (*window, inputs, outputs). An uneven window might hide a stacked axis."""
+    window, is_named = leaf.shape[:-2], leaf.is_a(CONVOLUTION)
+    if not is_named and (len(window) < 2 or max(window) > _LARGEST_WINDOW):
+        return None
+    is_even = len(set(window) - {1}) < 2
+    is_unstacked = any(len(x.axes) <= 2 for x in leaf.neighbours)
+    is_kernel = is_named or leaf.name == "kernel"
+    return _split(leaf, 0, -1) if is_even or (is_kernel and is_unstacked) else None
+
+
+def _from_three_sizes(leaf: Place) -> MatrixAxes | None:
+    """A weight with one axis too many, where only one reading of it is plausible."""
+    if len(leaf.axes) != 3:
+        return None
+    (first, second, third), others = leaf.shape, {x.shape for x in leaf.neighbours if x is not leaf}
+    on_first, on_second = _split(leaf, 1, 2), MatrixAxes(leaf.axes[:1], leaf.axes[2:])
+    is_fused_gate = second == 2 and (third, first) in others
+    if is_fused_gate or (second == 1 and first > _LARGEST_WINDOW):
+        return _split(leaf, 0, 1)
+    # Flax's `Dense` has two axes, so the third counts layers. Its other kernels may have three.
+    is_dense = leaf.is_a(r"dense(_\d+)?|layers|blocks")
+    if leaf.name == "kernel" and not is_dense:
+        return None
+    if (first, third, second) in others and second != third:  # That projects back.
+        return on_first
+    if ((third, second, first) in others and first != third) or (is_dense and second < first == third):
+        return on_second
+    # Otherwise it is a batch, as in `x @ w`, unless it looks like (features, heads, size).
+    return on_first if first <= second or (second == third and first != second * third) else None
+
+
+def _from_experts(leaf: Place) -> MatrixAxes | None:
+    return _split(leaf, -2, -1) if leaf.is_within(_EXPERTS) and not leaf.is_a(CONVOLUTION) else None
+
+
+def shows_outputs_first(leaf: Place) -> bool | None:
+    """Whether a weight's bias fits its first axis rather than its last; `None` if unclear."""
+    if leaf.is_vector or not leaf.bias or len(leaf.bias.axes) != 1:
+        return None
+    fits_first, fits_last = (leaf.bias.shape[0] == leaf.shape[k] for k in (0, -1))
+    return None if fits_first == fits_last else fits_first
+
+
+def layout(leaf: Place, is_outputs_first: bool) -> MatrixAxes | None:
+    """The axes of a leaf's matrices, or `None` if they are ambiguous. A vector is one row.
+
+    `is_outputs_first` says that the model's other weights of this name are in PyTorch's order.
+    """
+    if leaf.is_vector:
+        return MatrixAxes((), leaf.axes[-1:])
+    if leaf.is_unclear:
+        return None
+    owner = leaf.parent.value if leaf.parent else None
+    is_equinox = dataclasses.is_dataclass(owner) and leaf.name.startswith("weight")
+    shown = shows_outputs_first(leaf)
+    if is_equinox and shown is not False:  # (outputs, inputs, *window), after any stacked axes.
+        output = max(len(leaf.axes) - 2 - getattr(owner, "num_spatial_dims", 0), 0)
+        return MatrixAxes(leaf.axes[output + 1 :], (leaf.axes[output],))
+    if is_outputs_first if shown is None else shown:
+        return MatrixAxes(leaf.axes[1:], leaf.axes[:1])
+    if len(leaf.axes) == 2:
+        return _split(leaf, 0, 1)
+    readers = (
+        *(_from_einsum_name, _from_axis_names, _from_bias, _from_low_rank_pair, heads_layout),
+        *(_from_experts, _from_window, _from_three_sizes),
+    )
+    return next(filter(None, (read(leaf) for read in readers)), None)

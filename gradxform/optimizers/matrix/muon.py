@@ -2,24 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.extend import (
-    Array,
-    Count,
-    Decay,
-    GradientTransformation,
-    Mask,
-    NonNegative,
-    Positive,
-    Rate,
-    Scalar,
-    Tree,
-    checked_updates,
-    init_empty_state,
-    require_state,
-    summed,
-    transformation,
-)
-from gradxform.optimizers.adaptive.adam import adamw
+from gradxform.extend import Count, Decay, NonNegative, Positive, Rate, require_state
+from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
+from gradxform.extend import init_empty_state
+from gradxform.extend import transformation
+from gradxform.extend import summed
+from gradxform.extend import checked_updates
+from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.orthogonal import (
@@ -28,7 +17,7 @@ from gradxform.optimizers.matrix.orthogonal import (
     coefficient_table,
     orthogonalize,
 )
-from gradxform.optimizers.matrix.routing import resolving_axes, routed
+from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 from gradxform.optimizers.matrix.views import View
 
 
@@ -68,7 +57,7 @@ def scale_by_muon(
         nesterov: Whether it looks one step ahead.
         adaptive: Multiply each matrix by its inner product with `m'`, which is the dual norm.
         axes: `MatrixAxes` in the parameters' structure or a prefix, or a function that makes them.
-            Where there are none, the layout is read from the leaf's name and shape.
+            Where there are none, the layout is read from the model, as by `matrix_routes`.
     """
     average, steps = momentum(beta, nesterov, mu_dtype), int(ns_steps)
     coefficient_table(ns_coeffs, steps)
@@ -84,11 +73,12 @@ def scale_by_muon(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, MuonState]:
         require_state(state, MuonState)
-        updates, (count, mu, _) = average.update(updates, state, params)
-        updates, _ = Matrices(updates, params, axes).map(rule, table=state.ns_coeffs, eps=eps)
-        return updates, MuonState(count, mu, state.ns_coeffs)
+        means, state = average.update(updates, state, params)
+        matrices = Matrices(means, params, axes, state=state)
+        updates, _ = matrices.map(rule, table=state.ns_coeffs, eps=eps)
+        return updates, state
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="direction")
 
 
 @transformation
@@ -111,7 +101,7 @@ def scale_by_matrix_shape(
         updates = checked_updates(updates, params)
         return Matrices(updates, params, axes).each(rule), state
 
-    return GradientTransformation(init_empty_state, update)
+    return Stage(init_empty_state, update, yields="gradient")
 
 
 @transformation
@@ -143,11 +133,12 @@ def muon(
 
     Args:
         weight_decay: Decoupled, as in `adamw`.
-        weight_decay_mask: Which leaves `weight_decay` applies to. By default, all.
-        adam_weight_decay: For all AdamW's leaves, in place of those two.
+        weight_decay_mask: Which leaves decay. By default, all but biases, norms' scales and other
+            vectors, stacked ones too. `True` means all.
+        adam_weight_decay: For all AdamW's leaves, vectors included, in place of those two.
         adam_learning_rate: For AdamW's leaves, in place of `learning_rate`.
         routes: `MatrixAxes`, or `None` for AdamW, in the parameters' structure or a prefix; or a
-            function that makes them. By default, `matrix_routes(params)`.
+            function that makes them from the whole model. By default, `matrix_routes(params)`.
     """
 
     def directions(axes: Tree) -> list[GradientTransformation]:
@@ -166,13 +157,9 @@ def muon(
             scale_by_matrix_shape(consistent_rms, axes=axes),
         ]
 
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    decay, mask = (
-        (weight_decay, weight_decay_mask)
-        if adam_weight_decay is None
-        else (adam_weight_decay, None)
-    )
-    rest = adamw(
-        rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, decay, mask, nesterov=adam_nesterov
-    )
-    return routed("muon", directions, learning_rate, weight_decay, weight_decay_mask, rest, routes)
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    adam_steps = steps.at_rate(adam_learning_rate)
+    if adam_weight_decay is not None:
+        adam_steps = Stepping(adam_steps.learning_rate, adam_weight_decay, True)
+    adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=adam_nesterov)
+    return routed("muon", directions, steps, adam, adam_steps, routes)

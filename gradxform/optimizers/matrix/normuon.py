@@ -4,30 +4,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.extend import (
-    Array,
-    Count,
-    Decay,
-    GradientTransformation,
-    Mask,
-    NonNegative,
-    Positive,
-    Rate,
-    Scalar,
-    Tree,
-    denominator,
-    mean,
-    moving_average,
-    real_dtype,
-    require_state,
-    square,
-    transformation,
-)
-from gradxform.optimizers.adaptive.adam import adamw
+from gradxform.extend import Count, Decay, NonNegative, Positive, Rate, require_state
+from gradxform.extend import denominator, moving_average, real_dtype, square
+from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
+from gradxform.extend import transformation
+from gradxform.extend import mean, norm
+from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize
-from gradxform.optimizers.matrix.routing import resolving_axes, routed
+from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 
 
 class NorMuonState(NamedTuple):
@@ -41,6 +27,12 @@ class NorMuonState(NamedTuple):
 def first_neurons(count: int, inputs: int, outputs: int, dtype: Any) -> Array:
     """Each output neuron's mean square step, before the first."""
     return jnp.zeros((count, 1, outputs), real_dtype(dtype))
+
+
+def fading(o: Array) -> Array:
+    """One for each orthogonalised matrix, until its momentum falls below `eps` and `o` shrinks."""
+    # Until then, even a matrix of rank one has a norm above a half.
+    return jnp.minimum(2 * norm(o, (1, 2), keepdims=True), 1)
 
 
 def evened(o: Array, nu: Array, b2: Scalar, eps: Scalar, size: Scalar) -> tuple[Array, Array]:
@@ -69,7 +61,9 @@ def scale_by_normuon(
         o = orthogonalize(m'),  with m' as in `scale_by_muon`
         v = b2 v + (1 - b2) (the mean of o² over each neuron's inputs)
         n = o / (sqrt(v) + eps)
-        update = consistent_rms n / rms(n)
+        update = consistent_rms min(1, 2 |o|) n / rms(n)
+
+    The minimum is one, except that steps fade as Muon's do after the gradient has stopped.
 
     Li et al., "NorMuon: making Muon more efficient and scalable", 2025. The paper's algorithm has
     `nesterov=False`, and the authors' code keeps Muon's norm in place of `consistent_rms`. The
@@ -78,8 +72,11 @@ def scale_by_normuon(
     average, steps = momentum(b1, nesterov, mu_dtype), int(ns_steps)
     coefficient_table(ns_coeffs, steps)
 
-    def rule(m: Array, nu: Array, *, table: Array, **scalars: Scalar) -> tuple[Array, Array]:
-        return evened(orthogonalize(m, table, steps, scalars["eps"]), nu, **scalars)
+    def rule(
+        m: Array, nu: Array, *, table: Array, b2: Scalar, eps: Scalar, size: Scalar
+    ) -> tuple[Array, Array]:
+        o = orthogonalize(m, table, steps, eps)
+        return evened(o, nu, b2, eps, size * fading(o))
 
     def init(params: Tree) -> NorMuonState:
         count, mu = average.init(params)
@@ -87,18 +84,19 @@ def scale_by_normuon(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, NorMuonState]:
         require_state(state, NorMuonState)
-        updates, (count, mu, _) = average.update(updates, state, params)
-        updates, nu = Matrices(updates, params, axes).map(
+        updates, state = average.update(updates, state, params)
+        updates, nu = Matrices(updates, params, axes, state=state).map(
             rule,
             held=state.nu,
+            first=first_neurons,
             table=coefficient_table(ns_coeffs, steps),
             b2=b2,
             eps=eps,
             size=consistent_rms,
         )
-        return updates, NorMuonState(count, mu, nu)
+        return updates, state._replace(nu=nu)
 
-    return GradientTransformation(init, update)
+    return Stage(init, update, yields="direction")
 
 
 @transformation
@@ -137,8 +135,6 @@ def normuon(
             )
         ]
 
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    rest = adamw(rate, adam_b1, adam_b2, eps, 0.0, mu_dtype, weight_decay, weight_decay_mask)
-    return routed(
-        "normuon", directions, learning_rate, weight_decay, weight_decay_mask, rest, routes
-    )
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    adam = scale_by_adam(adam_b1, adam_b2, eps, mu_dtype=mu_dtype)
+    return routed("normuon", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)

@@ -1,166 +1,232 @@
-"""Which leaves get a matrix method, and which get AdamW."""
+"""Which leaves get a matrix method, and along which axes. It is decided on the whole model."""
 
+import collections
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from gradxform.extend import Refusal, require
+from gradxform.extend import whole_model
 from gradxform.extend import (
-    GradientTransformation,
     Leaves,
-    Mask,
-    Rate,
-    Refusal,
-    Stage,
-    Tree,
     bare,
-    chain,
     gradient_point,
-    is_inexact,
+    is_leaf,
     leaf_paths,
-    require,
-    stage,
+    shape_of,
     structure_of,
-    transformation,
 )
-from gradxform.optimizers.matrix.layouts import Place, layout
+from gradxform.extend import Mask, Tree
+from gradxform.optimizers.matrix.layouts import layout, shows_outputs_first
+from gradxform.optimizers.matrix.places import places_of
+from gradxform.optimizers.matrix.roles import hidden_weights
+from gradxform.optimizers.matrix.stacks import remove_stacked_axes
 from gradxform.optimizers.matrix.views import MatrixAxes, View, is_route
-from gradxform.transforms.scaling import scale_by_learning_rate
-from gradxform.transforms.weight_decay import add_decayed_weights
-from gradxform.wrappers.masks import partition
 
-P = ParamSpec("P")
-
-_EMBEDDING = r"(.*_)?(embed\w*|embs?|wte|wpe|table|pos|positions?|tokens?|cls)(_?\d+)?"
-_HEAD = r"(.*_)?(head|logits\w*|classifier|unembed\w*|readout)"
-_LAST = r"fc|decoder|(dense_|linear_|fc_|w_)?(out|output|final)(_layer|_proj|_dense|_linear)?"
+Route: TypeAlias = MatrixAxes | None
 
 
-def _heads(matrices: dict[Place, View], tables: list[Place]) -> list[Place]:
-    """The output layers: by name, else by an embedding's shape, else as the last outer layer."""
-    if named := [leaf for leaf in matrices if leaf.is_a(_HEAD)]:
-        return named
-    single = {leaf: view for leaf, view in matrices.items() if len(leaf.shape) == 2}
-    for table in tables:
-        mirrors = [x for x, view in single.items() if (view.outputs, view.inputs) == table.shape]
-        if len(mirrors) == 1 and not re.search("pos|wpe", table.path.lower()):
-            return mirrors
-    if len(matrices) < 2:
-        return []
-    depths = {leaf: leaf.layer.path.count("/") for leaf in matrices}
-    outermost = min(depths.values())
-    outer = [leaf for leaf in single if depths[leaf] == outermost]
-    if any(leaf.is_a("w?_?(q|qkv|query)(_proj)?") for leaf in outer):
-        return []  # These are the parts of an attention layer.
-    if named := [leaf for leaf in outer if leaf.is_a(_LAST)]:
-        return named
-    numbers = {x: re.fullmatch(r"\D*(\d+)", x.layer.path) for x in outer if x.layer is not x}
-    numbered = {leaf: int(number[1]) for leaf, number in numbers.items() if number}
-    return [max(numbered, key=numbered.__getitem__)] if numbered else []
+class Reading(NamedTuple):
+    """What the model shows of one leaf.
+
+    Attributes:
+        path: Its keys, joined by slashes.
+        shape: Its shape.
+        axes: Its layout, or `None` if that is ambiguous.
+        is_matrix: Whether a matrix method should train it.
+        is_vector: Whether it is a bias, a norm's scale or the like, or a stack of those.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    axes: Route
+    is_matrix: bool
+    is_vector: bool
+
+    @property
+    def route(self) -> Route:
+        """Its axes, or `None` for AdamW."""
+        return self.axes if self.is_matrix else None
 
 
-def matrix_routes(params: Tree, overrides: Mapping[str, MatrixAxes | None] | None = None) -> Tree:
+def _read(model: Tree, with_nnx_names: bool) -> list[Reading]:
+    root, leaves = places_of(model, with_nnx_names)
+    remove_stacked_axes(root)
+    # A square weight is taken to be in the same order as all the others of its name.
+    orders = collections.defaultdict(set)
+    for leaf in leaves:
+        orders[leaf.name] |= {shows_outputs_first(leaf)} - {None}
+    layouts = {leaf: layout(leaf, orders[leaf.name] == {True}) for leaf in leaves}
+    hidden, readings = hidden_weights(root, layouts), []
+    for leaf, axes in layouts.items():
+        shape = tuple(shape_of(leaf.value))
+        is_matrix = leaf in hidden and 0 not in shape
+        if is_matrix and axes:
+            view = View(shape, axes)
+            is_matrix = min(view.inputs, view.outputs) > 1
+        readings.append(Reading(leaf.path, shape, axes, is_matrix, leaf.is_vector))
+    return readings
+
+
+def _require_layouts(needed: Iterable[Reading], model: list[Reading], keyword: str) -> None:
+    """Refuse the layouts that are ambiguous, and show the call that settles them all."""
+    unclear = [leaf for leaf in needed if leaf.axes is None]
+    if not unclear:
+        return
+    entries = {}
+    for leaf in unclear:
+        exact = f"^{re.escape(leaf.path)}$"
+        any_layer = re.sub(r"\d+", "[0-9]+", exact)
+        alike = {(x.axes, x.shape) for x in model if re.search(any_layer, x.path)}
+        entries[any_layer if len(alike) == 1 else exact] = len(leaf.shape) - 1
+    overrides = ", ".join(f"{key!r}: gx.MatrixAxes(0, {last})" for key, last in entries.items())
+    raise Refusal(
+        f"cannot tell which axes of {unclear[0].path!r}, of shape {unclear[0].shape}, are inputs, "
+        "which are outputs, and which count layers. If the first is the inputs and the last the "
+        f"outputs, pass `{keyword}=gx.matrix_routes(params, {{{overrides}}})`. Otherwise put the "
+        "right axes, or tuples of axes, in `MatrixAxes(inputs, outputs)`."
+    )
+
+
+def matrix_routes(params: Tree, overrides: Mapping[str, Route] | None = None) -> Tree:
     """Where `muon` and the other matrix methods send each leaf: its `MatrixAxes`, or `None`.
 
     `None` means AdamW, which gets embeddings, output heads and vectors, stacked ones too. The
     rest are matrices: a convolution's window joins its inputs, attention heads are joined, and
-    layers stacked for `scan` stay apart. This is a guess from names and shapes, so look at it.
+    experts and scanned layers stay apart. All this is read from Flax's axis names, and from the
+    names and shapes of each leaf and its neighbours. A layout that stays ambiguous is refused.
 
     Args:
-        params: The parameters, which may be abstract.
+        params: The whole model's parameters, which may be abstract. Leave Flax's boxes on.
         overrides: Routes by regular expression, searched for in paths such as
             `"layers/0/mlp/kernel"`. The last that matches wins. Pass the result as `routes`.
     """
-    tree = bare(gradient_point(params))
-    leaves = Place(tree).leaves
-    trained = [leaf for leaf in leaves if is_inexact(leaf.value) and not leaf.is_vector]
-    tables = [leaf for leaf in trained if leaf.is_a(_EMBEDDING)]
-    views = {leaf: View(leaf.shape, layout(leaf)) for leaf in trained if leaf not in tables}
-    heads = _heads(views, tables)
-    routes: dict[Place, MatrixAxes | None] = {
-        leaf: layout(leaf)
-        for leaf, view in views.items()
-        if leaf not in heads and view.count and min(view.inputs, view.outputs) > 1
-    }
+    model = gradient_point(params)
+    readings, chosen = _read(model, with_nnx_names=True), {}
     for pattern, route in (overrides or {}).items():
-        found = [leaf for leaf in leaves if re.search(pattern, leaf.path)]
-        paths = [leaf.path for leaf in leaves[:4]]
+        found = [leaf for leaf in readings if re.search(pattern, leaf.path)]
+        paths = [leaf.path for leaf in readings[:4]]
         require(bool(found), f"matrix_routes: {pattern!r} matches no path. They look like {paths}.")
-        routes |= dict.fromkeys(found, route)
-    return Leaves(tree).rebuild(map(routes.get, leaves))
+        chosen |= dict.fromkeys(found, route)
+    _require_layouts((x for x in readings if x.is_matrix and x not in chosen), readings, "routes")
+    return Leaves(bare(model)).rebuild(chosen.get(leaf, leaf.route) for leaf in readings)
 
 
-def _is_function(routes: Any) -> bool:
+def is_function(routes: Any) -> bool:
     """An Equinox model is callable, and so is a tree of routes in its shape."""
     return callable(routes) and jax.tree_util.all_leaves([routes])
 
 
-def route_of_each(routes: Mask, tree: Tree) -> list[MatrixAxes | None]:
-    """A route for each leaf of a bare tree, from a prefix of it or a function that makes one."""
-    routes = bare(routes(tree) if _is_function(routes) else routes)
+def _by_path(tree: Tree) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(bare(tree), is_leaf))
+
+
+class Part:
+    """The leaves that a stage is shown, as part of the whole model. A mask may hide the others.
+
+    Each list that it returns has an entry for each of those leaves.
+    """
+
+    def __init__(self, tree: Tree) -> None:
+        tree, whole = gradient_point(tree), whole_model()
+        self.leaves, shown = Leaves(bare(tree)), _by_path(tree)
+        self._model, self._indices = tree, list(range(len(shown)))
+        known = {} if whole is None else _by_path(whole)
+        # A wrapper inside the mask may have made other leaves of the parameters.
+        if known and all(
+            path in known
+            and (x is None or known[path] is None or shape_of(x) == shape_of(known[path]))
+            for path, x in shown.items()
+        ):
+            filled = (shown.get(path) if x is None else x for path, x in known.items())
+            self._model = Leaves(whole).rebuild(filled)
+            self._indices = [k for k, path in enumerate(known) if path in shown]
+
+    @functools.cached_property
+    def _model_readings(self) -> list[Reading]:
+        return _read(self._model, with_nnx_names=False)
+
+    @property
+    def readings(self) -> list[Reading]:
+        """What `init` and `update` can both tell of each leaf."""
+        return [self._model_readings[k] for k in self._indices]
+
+    def require_layouts(self, needed: Iterable[Reading], keyword: str) -> None:
+        """Refuse if any of these is ambiguous. `keyword` is the argument that would settle it."""
+        _require_layouts(needed, self._model_readings, keyword)
+
+    def require_same_without_boxes(self, keyword: str) -> None:
+        """Refuse routes that rest on NNX's axis names, which only `init` is given."""
+        if not any(map(is_variable, jax.tree.leaves(self._model, is_variable))):
+            return
+        named = _read(self._model, with_nnx_names=True)
+        for k, plain in zip(self._indices, self.readings, strict=True):
+            if (named[k].is_matrix, named[k].route) != (plain.is_matrix, plain.route):
+                raise Refusal(
+                    f"only its axis names show how to treat {plain.path!r}, and NNX does not pass "
+                    f"those to `update`. Pass `{keyword}=gx.matrix_routes(nnx.state(model, "
+                    "nnx.Param))`."
+                )
+
+    def default_routes(self) -> list[Route]:
+        """The routes that `matrix_routes` gives these leaves in the whole model."""
+        self.require_same_without_boxes("routes")
+        self.require_layouts((leaf for leaf in self.readings if leaf.is_matrix), "routes")
+        return [leaf.route for leaf in self.readings]
+
+    def given_routes(self, routes: Mask) -> list[Route]:
+        """From a prefix of the whole model or of this part, or a function of the whole model."""
+        model = bare(self._model)
+        routes = bare(routes(model) if is_function(routes) else routes)
+        for route in jax.tree.leaves(routes, is_route):
+            require(is_route(route), f"a route must be a `MatrixAxes` or `None`, but is {route!r}.")
+        if (each := _for_each_leaf(routes, model)) is not None:
+            return [each[k] for k in self._indices]
+        if (each := _for_each_leaf(routes, self.leaves.tree)) is not None:
+            return each
+        raise Refusal(
+            f"the routes have the leaves {leaf_paths(routes, is_route)[:6]}, but the tree has "
+            f"{leaf_paths(model)[:6]}. Start from `matrix_routes(params)`."
+        )
+
+
+def _for_each_leaf(routes: Tree, tree: Tree) -> list[Route] | None:
     try:
         subtrees = structure_of(routes, is_route).flatten_up_to(tree)
     except (ValueError, TypeError):
-        raise Refusal(
-            f"the routes have the leaves {leaf_paths(routes, is_route)[:6]}, but the tree has "
-            f"{leaf_paths(tree)[:6]}. Start from `matrix_routes(params)`."
-        ) from None
-    each = []
-    for route, subtree in zip(jax.tree.leaves(routes, is_route), subtrees, strict=True):
-        require(is_route(route), f"a route must be a `MatrixAxes` or `None`, but is {route!r}.")
-        each += [route] * len(Leaves(subtree).values)
-    return each
+        return None
+    pairs = zip(jax.tree.leaves(routes, is_route), subtrees, strict=True)
+    return [route for route, subtree in pairs for _ in jax.tree.leaves(subtree, is_leaf)]
 
 
-def _with_routes(build: Callable[[Tree], GradientTransformation], routes: Mask) -> Stage:
-    """`build(routes)`, once the parameters are known and `routes` has a leaf for each of them."""
+def moments_by_leaf(state: Any, leaves: Leaves) -> list[list[Any]]:
+    """For each first moment in `state` that mirrors `leaves`, what it holds at each of them."""
 
-    def built(tree: Tree) -> GradientTransformation:
-        tree = bare(gradient_point(tree))
-        if routes is None:
-            return stage(build(matrix_routes(tree)))
-        return stage(build(Leaves(tree).rebuild(route_of_each(routes, tree))))
+    def has_moment(node: Any) -> bool:
+        return "mu" in getattr(node, "_fields", ())
 
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        return built(updates if params is None else params).update(updates, state, params)
-
-    return Stage(lambda params: built(params).init(params), update, takes_sparse_rows=True)
+    found = []
+    for node in filter(has_moment, jax.tree.leaves(state, has_moment)):
+        with contextlib.suppress(ValueError, TypeError):  # It is packed, or another model's.
+            found.append(leaves.structure.flatten_up_to(node.mu))
+    return found
 
 
-def resolving_axes(
-    factory: Callable[P, GradientTransformation],
-) -> Callable[P, GradientTransformation]:
-    """Call a function given as `axes` first, so that the rest of the update is still compiled."""
-    recorded: Any = transformation(factory)
+def model_of(updates: Tree, state: Any, params: Tree) -> Tree:
+    """The parameters; or else the updates, with a shape from the state for each `None`."""
+    leaves = Leaves(gradient_point(updates))
+    if params is not None or all(g is not None for g in leaves.values):
+        return updates if params is None else params
 
-    @functools.wraps(factory)
-    def resolving(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
-        built = factory(*args, **kwargs)
-        if not _is_function(kwargs["axes"]):
-            return built
-        return _with_routes(lambda axes: recorded(*args, **kwargs | {"axes": axes}), kwargs["axes"])
+    def filled(g: Any, *moments: Any) -> Any:
+        arrays = jax.tree.leaves(moments)  # Int8 has two, of which the codes are the larger.
+        if g is not None or not arrays:
+            return g
+        return jax.ShapeDtypeStruct(max(arrays, key=lambda x: x.size).shape, "float32")
 
-    return resolving
-
-
-def routed(
-    name: str,
-    directions: Callable[[Tree], list[GradientTransformation]],
-    learning_rate: Rate,
-    weight_decay: Rate,
-    weight_decay_mask: Mask,
-    rest: GradientTransformation,
-    routes: Mask,
-) -> GradientTransformation:
-    """Step along `directions(axes)` in leaves with a route, labelled `name`; else use `rest`."""
-    decay = add_decayed_weights(weight_decay, weight_decay_mask)
-    directions(None)  # Their refusals come now, not at the first step.
-
-    def build(axes: Tree) -> GradientTransformation:
-        labels = jax.tree.map(lambda x: "adam" if x is None else name, axes, is_leaf=is_route)
-        matrices = chain(*directions(axes), decay, scale_by_learning_rate(learning_rate))
-        return partition({name: matrices, "adam": rest}, labels)
-
-    return _with_routes(build, routes).declaring(yields="step")
+    columns = moments_by_leaf(state, Leaves(bare(leaves.tree)))
+    return leaves.rebuild(map(filled, leaves.values, *columns))

@@ -4,26 +4,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.extend import (
-    Array,
-    Count,
-    Decay,
-    GradientTransformation,
-    Mask,
-    NonNegative,
-    Positive,
-    Rate,
-    Scalar,
-    Tree,
-    average_weight,
-    transformation,
-    when,
-)
-from gradxform.optimizers.adaptive.adam import adamw, scale_by_adam
+from gradxform.extend import Count, Decay, NonNegative, Positive, Rate
+from gradxform.extend import average_weight
+from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
+from gradxform.extend import when
+from gradxform.extend import transformation
+from gradxform.optimizers.adaptive.adam import scale_by_adam
+from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.factors import Factor, factored
-from gradxform.optimizers.matrix.grafting import graft
+from gradxform.optimizers.matrix.grafting import GraftState, grafting, with_norm_of
 from gradxform.optimizers.matrix.momentum import momentum
-from gradxform.optimizers.matrix.routing import resolving_axes, routed
+from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 from gradxform.optimizers.matrix.views import adjoint, product
 
 
@@ -94,6 +85,26 @@ def scale_by_shampoo(
 
 
 @transformation
+def graft_blocks(
+    adam: GradientTransformation,
+    direction: GradientTransformation,
+    refresh_every: Count,
+    block_size: Count,
+    axes: Mask,
+) -> GradientTransformation:
+    """`graft` for Shampoo. Each block's roots have a scale of their own, so each is grafted."""
+
+    def rule(d: Array, m: Array, _: None, *, t: Array) -> tuple[Array, None]:
+        return jnp.where(t >= refresh_every, with_norm_of(d, m, (1, 2)), m), None
+
+    def combine(aimed: Tree, sized: Tree, params: Tree, state: GraftState) -> Tree:
+        blocks = Matrices(aimed, params, axes, int(block_size))
+        return blocks.map(rule, sized, t=state.direction.count)[0]
+
+    return grafting(adam, direction, combine)
+
+
+@transformation
 def shampoo(
     learning_rate: Rate,
     b1: Decay = 0.9,
@@ -111,17 +122,16 @@ def shampoo(
 ) -> GradientTransformation:
     """`scale_by_shampoo` for a model's hidden matrices and AdamW for the rest, as in `muon`.
 
-    Each matrix takes a step as long as Adam's would be, with the same `b1`, `b2` and `eps`.
+    Each block takes a step as long as Adam's would be, with the same `b1`, `b2` and `eps`. Until
+    the first refresh of the roots, it takes Adam's step itself, as in Shi et al.
     """
+    adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
 
     def directions(axes: Tree) -> list[GradientTransformation]:
         direction = scale_by_shampoo(
             b1, b2, damping, mu_dtype, refresh_every=refresh_every, block_size=block_size, axes=axes
         )
-        return [graft(scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype), direction, axes=axes)]
+        return [graft_blocks(adam, direction, refresh_every, block_size, axes)]
 
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    rest = adamw(rate, b1, b2, eps, 0.0, mu_dtype, weight_decay, weight_decay_mask)
-    return routed(
-        "shampoo", directions, learning_rate, weight_decay, weight_decay_mask, rest, routes
-    )
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    return routed("shampoo", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)

@@ -2,33 +2,22 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from gradxform.extend import (
-    Array,
-    Count,
-    Decay,
-    GradientTransformation,
-    Mask,
-    NonNegative,
-    Rate,
-    Scalar,
-    Tree,
-    average_weight,
-    denominator,
-    either,
-    moving_average,
-    real_dtype,
-    square,
-    summed,
-    transformation,
-    when,
-)
-from gradxform.optimizers.adaptive.adam import adamw
+from gradxform.extend import Count, Decay, NonNegative, Rate
+from gradxform.extend import average_weight, denominator, moving_average, real_dtype, square
+from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
+from gradxform.extend import either, when
+from gradxform.extend import transformation
+from gradxform.extend import summed
+from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum
-from gradxform.optimizers.matrix.routing import resolving_axes, routed
+from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 from gradxform.optimizers.matrix.views import adjoint, product
+
+_LEEWAY = 5  # How many times Adam's largest step an entry may take. A refresh often needs three.
 
 
 class SoapFactors(NamedTuple):
@@ -74,6 +63,13 @@ def _refreshed(side: Factor | None, nu: Array, is_first: Array) -> tuple[Factor 
     return Factor(side.gram, basis), nu
 
 
+def _least_spread(b1: Scalar, b2: Scalar) -> Array:
+    """The least `sqrt(v') / |m'|` that Adam can reach, by the Cauchy-Schwarz inequality."""
+    b1, b2 = (jax.lax.stop_gradient(jnp.asarray(b, float)) for b in (b1, b2))
+    least = jnp.sqrt((1 - b2) * (1 - b1**2 / b2)) / (1 - b1)
+    return jnp.where(b1**2 < b2, least, 0)
+
+
 @transformation
 @resolving_axes
 def scale_by_soap(
@@ -92,9 +88,15 @@ def scale_by_soap(
         update = Ql (Qlᴴ m' Qr / (sqrt(v') + eps)) Qrᴴ,  with Adam's corrections
         L = b2 L + (1 - b2) g gᴴ       R = b2 R + (1 - b2) gᴴ g
 
-    The bases start as the identity, so the first steps are Adam's; the authors' code skips a step
-    to decompose its gradient. The first refresh is an eigendecomposition, and each later one is a
-    step of power iteration, `Ql = qr(L Ql)`. Derivatives treat the bases as constants.
+    The first refresh is an eigendecomposition, and each later one is a step of power iteration,
+    `Ql = qr(L Ql)`. Derivatives treat the bases as constants. Two things differ from the authors'
+    code:
+
+    - The bases start as the identity, so the first steps are Adam's. The authors skip a step and
+      decompose its gradient, which leaves most eigenvectors of an oblong matrix to rounding errors.
+      Later bases descend from the first, so the two runs do not agree step by step.
+    - In the bases, no entry exceeds five times the largest step that Adam could take. A refresh
+      turns `m` but only reorders `v`, so after a spike their ratio would have no bound.
 
     Vyas et al., "SOAP: improving and stabilizing Shampoo using Adam", 2024.
 
@@ -112,11 +114,14 @@ def scale_by_soap(
         return SoapFactors(left, right, jnp.zeros((count, inputs, outputs), real_dtype(dtype)))
 
     def rule(
-        g: Array, m: Array, old: SoapFactors, *, t: Array, b2: Scalar, eps: Scalar
+        g: Array, m: Array, old: SoapFactors, *, t: Array, b2: Scalar, eps: Scalar, floor: Array
     ) -> tuple[Array, SoapFactors]:
         nu = moving_average(old.nu, square(old.rotated(g)), b2)
         spread = denominator(nu / average_weight(b2, t).astype(nu.dtype), eps)
-        update = old.rotated(old.rotated(m) / spread, back=True)
+        m = old.rotated(m)
+        update = old.rotated(
+            m / jnp.maximum(spread, floor.astype(nu.dtype) * jnp.abs(m)), back=True
+        )
         new = SoapFactors(
             old.left and old.left.observe(g, b2),
             old.right and old.right.observe(adjoint(g), b2),
@@ -125,7 +130,8 @@ def scale_by_soap(
         is_due = t % refresh_every == 0
         return update, when(is_due, lambda: new.refreshed(t == refresh_every), new)
 
-    return factored(rule, first, momentum(b1, False, mu_dtype), axes, b2=b2, eps=eps)
+    average, floor = momentum(b1, False, mu_dtype), _least_spread(b1, b2) / _LEEWAY
+    return factored(rule, first, average, axes, b2=b2, eps=eps, floor=floor)
 
 
 @transformation
@@ -158,6 +164,6 @@ def soap(
             )
         ]
 
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    rest = adamw(rate, b1, b2, eps, 0.0, mu_dtype, weight_decay, weight_decay_mask)
-    return routed("soap", directions, learning_rate, weight_decay, weight_decay_mask, rest, routes)
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
+    return routed("soap", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)

@@ -65,12 +65,13 @@ class View:
         sizes = self.inputs, self.outputs
         self.cuts = [max(math.ceil(size / block_size), 1) if block_size else 1 for size in sizes]
         self.block = [math.ceil(size / cuts) for size, cuts in zip(sizes, self.cuts, strict=True)]
+        self.is_cut = self.cuts != [1, 1]
         self.batch_shape = (self.count * math.prod(self.cuts), *self.block)
 
     def batch(self, leaf: Array) -> Array:
         """The leaf's matrices."""
         x = leaf.transpose(self.order).reshape(self.count, self.inputs, self.outputs)
-        if self.cuts == [1, 1]:
+        if not self.is_cut:
             return x
         (i, j), (m, n) = self.cuts, self.block
         x = jnp.pad(x, [(0, 0), (0, i * m - self.inputs), (0, j * n - self.outputs)])
@@ -78,7 +79,7 @@ class View:
 
     def leaf(self, x: Array) -> Array:
         """The inverse of `batch`."""
-        if self.cuts != [1, 1]:
+        if self.is_cut:
             (i, j), (m, n) = self.cuts, self.block
             x = x.reshape(self.count, i, j, m, n).swapaxes(2, 3).reshape(self.count, i * m, j * n)
             x = x[:, : self.inputs, : self.outputs]

@@ -5,28 +5,17 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import (
-    Array,
-    Count,
-    Decay,
-    Domain,
-    GradientTransformation,
-    Mask,
-    NonNegative,
-    Positive,
-    Rate,
-    Scalar,
-    Tree,
-    summed,
-    transformation,
-    when,
-)
-from gradxform.optimizers.adaptive.adam import adamw
+from gradxform.extend import Count, Decay, Domain, NonNegative, Positive, Rate
+from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
+from gradxform.extend import when
+from gradxform.extend import transformation
+from gradxform.extend import summed
+from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum
-from gradxform.optimizers.matrix.normuon import evened, first_neurons
+from gradxform.optimizers.matrix.normuon import evened, fading, first_neurons
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize
-from gradxform.optimizers.matrix.routing import resolving_axes, routed
+from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 from gradxform.optimizers.matrix.views import adjoint, rough_product
 
 # With less, float32's rounding errors can make a wide layer's factor indefinite.
@@ -106,12 +95,13 @@ def scale_by_whitened_muon(
     ) -> tuple[Array, WhitenedFactors]:
         if old.inputs is None:
             side, o = None, orthogonalize(m, table, steps, eps)
+            direction = o
         else:
             seen = old.inputs.observe(g, b2, rough_product)
             side = when(t % refresh_every == 0, lambda: _inverted(seen, damping), seen)
             o = orthogonalize(rough_product(side.cached, m), table, steps, eps)
-            o = rough_product(adjoint(side.cached), o)
-        update, nu = evened(o, old.nu, b2, eps, size)
+            direction = rough_product(adjoint(side.cached), o)
+        update, nu = evened(direction, old.nu, b2, eps, size * fading(o))
         return update, WhitenedFactors(side, nu)
 
     shared = {"table": table, "damping": damping, "b2": b2, "eps": eps, "size": consistent_rms}
@@ -151,8 +141,8 @@ def whitened_muon(
         )
         return [direction]
 
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    rest = adamw(rate, adam_b1, adam_b2, eps, 0.0, mu_dtype, weight_decay, weight_decay_mask)
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    adam = scale_by_adam(adam_b1, adam_b2, eps, mu_dtype=mu_dtype)
     return routed(
-        "whitened_muon", directions, learning_rate, weight_decay, weight_decay_mask, rest, routes
+        "whitened_muon", directions, steps, adam, steps.at_rate(adam_learning_rate), routes
     )

@@ -179,11 +179,13 @@ def whitened64(p, grads):
 
 def shampoo64(p, grads):
     """In blocks of at most four rows."""
+
+    def block(p, grads):
+        for t, (d, adam) in enumerate(zip(whitened64(p, grads), soap64(p, grads, ()), strict=True)):
+            yield adam if t < 3 else -d * np.linalg.norm(adam) / np.linalg.norm(d)
+
     rows = np.array_split(np.arange(len(p)), -(-len(p) // 4))
-    blocks = zip(*(whitened64(p[r], grads[:, r]) for r in rows), strict=True)
-    for parts, adam in zip(blocks, soap64(p, grads, ()), strict=True):
-        direction = np.concatenate(parts)
-        yield -direction * np.linalg.norm(adam) / np.linalg.norm(direction)
+    return map(np.concatenate, zip(*(block(p[r], grads[:, r]) for r in rows), strict=True))
 
 
 def matrix_by_matrix(reference):
@@ -214,6 +216,34 @@ def test_follows_its_paper(name):
 def test_soap_leaves_a_long_side_unrotated():
     tx = gx.soap(0.1, 0.9, refresh_every=4, max_dimension=5)
     assert_follows(tx, lambda p, g: soap64(p, g, (1,)), 10, {"w": (7, 3)}, rtol=1e-3)
+
+
+def test_soap_s_steps_stay_small_after_a_spike():
+    params, grads = problem(50, {"w": (32, 32)})
+    grads["w"][28] = 1e4 * np.random.default_rng(1).normal(size=(32, 32))
+    steps = np.asarray(trajectory(gx.soap(1.0), params, grads)[0]["w"])
+    assert np.sqrt(np.mean(steps[25:] ** 2, (1, 2))).max() < 1.5
+
+
+@pytest.mark.parametrize("factory", [gx.normuon, gx.whitened_muon])
+def test_steps_fade_with_muon_s_when_the_gradient_stops(factory):
+    def large_steps(tx):
+        steps = np.asarray(trajectory(tx, params, grads)[0]["w"])
+        return np.sum(np.sqrt(np.mean(steps**2, (1, 2))) > 0.02)
+
+    params, grads = problem(1000, {"w": (8, 8)})
+    grads["w"][10:] = 0
+    assert large_steps(factory(1.0)) == pytest.approx(large_steps(gx.muon(1.0)), rel=0.1)
+
+
+def test_a_large_batch_is_parted_into_its_own_leaves():
+    def step(g):
+        return jax.jit(lambda g: tx.update(g, tx.init(g)))(g)
+
+    tx = gx.scale_by_normuon(ns_steps=1, axes=MatrixAxes(-2, -1))
+    g = problem(1, {"w": (20, 3, 2)})[0]["w"]
+    (updates, state), (want, stacked) = step(list(g)), step(g)
+    assert_close([np.stack(updates), np.concatenate(state.nu)], [want, stacked.nu])
 
 
 def test_whitened_muon_is_normuon_where_the_inputs_are_too_many():
@@ -365,6 +395,15 @@ def test_a_mesh_changes_nothing(name, kinds):
     for new, old in zip(*map(jax.tree.leaves, ((updates, state), (g, first))), strict=True):
         assert new.sharding.is_equivalent_to(old.sharding, old.ndim)
         assert old.ndim < 2 or not old.is_fully_replicated
+
+
+def test_accumulation_with_state_split_over_the_data_axis():
+    params = {"w": problem(1, {"w": (8, 8)})[0]["w"]}
+    tx = gx.MultiSteps(gx.muon(1.0, ns_steps=1), 1)
+    want = tx.update(params, tx.init(params), params)[0]
+    params = jax.device_put(params, on_mesh((EXPLICIT, EXPLICIT))["bias"].update(spec=jax.P()))
+    state = jax.jit(tx.init, out_shardings=gx.state_shardings(tx, params, split_over="x"))(params)
+    assert_close(jax.jit(tx.update)(params, state, params)[0], want)
 
 
 def test_matrices_that_the_mesh_does_not_divide():

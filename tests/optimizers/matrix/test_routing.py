@@ -143,3 +143,102 @@ def test_the_other_leaves_get_adamw_and_the_default_is_compiled():
     assert_close([got["wte"], got["head"]], [want["wte"], want["head"]])
     assert not np.allclose(got["up"], want["up"])
     assert tx.update.is_traceable
+
+
+def first_step(tx, params, grads=None):
+    return jax.jit(lambda p, g: tx.update(g, tx.init(p), p)[0])(params, grads or params)
+
+
+def mlp():
+    """The last layer is the head. Seen without it, the one before would be."""
+    rng = np.random.default_rng(0)
+    return {f"Dense_{k}": {"kernel": rng.normal(size=(4, 4)).astype("f4")} for k in range(3)}
+
+
+MUON = gx.muon(1.0, ns_steps=1)
+IS_HEAD = {"Dense_0": False, "Dense_1": False, "Dense_2": True}
+IS_HIDDEN = {name: not is_head for name, is_head in IS_HEAD.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: gx.partition({False: tx, True: gx.set_to_zero()}, IS_HEAD),
+        lambda tx: gx.selective_transform(tx, freeze_mask=IS_HEAD),
+        lambda tx: gx.chain(
+            gx.masked(gx.masked(tx, True), IS_HIDDEN), gx.masked(gx.sgd(1.0), IS_HEAD)
+        ),
+    ],
+    ids=["partition", "selective_transform", "masked"],
+)
+def test_a_mask_changes_no_route(wrap):
+    want = first_step(MUON, mlp())["Dense_1"]
+    for routes in (None, matrix_routes(mlp()), lambda params: matrix_routes(params)):
+        tx = wrap(gx.muon(1.0, ns_steps=1, routes=routes))
+        assert_close(first_step(tx, mlp())["Dense_1"], want)
+
+
+def test_a_mask_hides_neither_the_sign_of_a_stack_nor_an_ambiguous_leaf_that_it_leaves_out():
+    params = {"b": {"scale": np.ones((4, 2), "f4"), "mix": {"kernel": np.ones((4, 2, 3), "f4")}}}
+    params["odd"] = np.ones((9, 3, 5), "f4")
+    keep = {"b": {"scale": False, "mix": True}, "odd": False}
+    state = jax.eval_shape(gx.masked(gx.scale_by_normuon(), keep).init, params)
+    assert state.inner_state.nu["b"]["mix"]["kernel"].shape == (2, 1, 3)
+
+
+@pytest.mark.parametrize("passes_params", [True, False])
+def test_a_missing_gradient_changes_no_other_route(passes_params):
+    params = mlp() | {"head": np.ones((4, 3), "f4")}  # Without it, the last `Dense` is the head.
+    state, grads = MUON.init(params), params | {"head": None}
+    updates, _ = MUON.update(grads, state, params if passes_params else None)
+    assert_close(updates["Dense_2"], first_step(MUON, params)["Dense_2"])
+
+
+def test_nnx_s_axis_names_are_refused_where_update_could_not_do_without_them():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Model(nnx.Module):
+        def __init__(self, *names):
+            value = np.arange(24, dtype="f4").reshape(2, 3, 4) ** 2
+            self.w = nnx.Param(jnp.asarray(value), out_sharding=names, eager_sharding=False)
+
+    agreeing = nnx.state(Model("layers", "embed", "mlp"))
+    assert jax.eval_shape(MUON.init, agreeing)
+    model = Model("embed", "layers", "mlp")
+    with pytest.raises(ValueError, match=r"routes=gx.matrix_routes\(nnx.state"):
+        nnx.Optimizer(model, MUON, wrt=nnx.Param)
+    params = nnx.state(model, nnx.Param)
+    tx = gx.muon(1.0, ns_steps=1, routes=matrix_routes(params))
+    got = nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, jax.tree.map(jnp.sqrt, params))
+    layer = {"w": np.arange(24, dtype="f4").reshape(2, 3, 4)[:, 1]}
+    assert_close(got["w"][:, 1], first_step(MUON, layer)["w"])
+
+
+@pytest.mark.parametrize("name", ["muon", "normuon", "whitened_muon", "soap", "shampoo"])
+def test_vectors_do_not_decay_and_the_state_does_not_show_it(name):
+    block = {"norm": {"scale": (2, 4)}, "mix": {"kernel": (2, 4, 4), "bias": (2, 4)}}
+    shapes = {"embedding": (5, 4), "body": block, "gain": (4,)}
+    params = jax.tree.map(np.ones, shapes, is_leaf=lambda x: isinstance(x, tuple))
+    txs = [getattr(gx, name)(1.0, weight_decay=0.5, weight_decay_mask=x) for x in (None, True)]
+    states = [jax.eval_shape(tx.init, params) for tx in (*txs, getattr(gx, name)(1.0))]
+    assert len(set(map(jax.tree.structure, states))) == 1
+    for tx, vector in zip(txs if name == "muon" else txs[:1], (0, -0.5), strict=False):
+        steps = jax.tree.map(np.mean, first_step(tx, params, jax.tree.map(np.zeros_like, params)))
+        block = {"norm": {"scale": vector}, "mix": {"kernel": -0.5, "bias": vector}}
+        assert steps == {"embedding": -0.5, "body": block, "gain": vector}
+
+
+@pytest.mark.parametrize(
+    ("factory", "earlier"),
+    [
+        (gx.muon, {"up": None}),
+        (gx.muon, {"head": MatrixAxes()}),
+        (gx.normuon, {"up": MatrixAxes(1, 0)}),
+        (gx.soap, {"up": MatrixAxes(1, 0)}),
+        (gx.shampoo, {"up": None}),
+    ],
+)
+def test_state_made_with_other_routes_is_refused(factory, earlier):
+    state = jax.eval_shape(factory(0.1, routes=matrix_routes(PARAMS, earlier)).init, PARAMS)
+    with pytest.raises(ValueError, match=r"`routes=`.*convert_state"):
+        jax.eval_shape(factory(0.1).update, PARAMS, state, PARAMS)

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import Array, Tree, by_first_axis, cast, settings
+from gradxform.base.numerics import cast
+from gradxform.base.settings import settings
+from gradxform.base.types import Array, Tree
+from gradxform.jaxpr import by_first_axis
 
 
 def mesh_of(tree: Tree) -> Any:
@@ -32,7 +35,8 @@ def on_any_axes(
 ) -> list[Any]:
     """`function(rows, shared)`, free to reshape, with its results sharded as `like` is.
 
-    A row is `(leaves, state)`, and a result is `(leaf, state)`.
+    A row is `(leaves, state)`, and a result is `(leaf, state)`. On Explicit axes, where shardings
+    are known, a result is split as its row's first leaf and its state are, whatever `like` is.
     """
     if mesh is None:
         return function(rows, shared)
@@ -47,7 +51,8 @@ def on_any_axes(
 
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
-            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+            given = [(leaves[0], state) for leaves, state in rows]
+            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, given)
             function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)
         results = function([(list(map(insulated, xs)), state) for xs, state in rows], shared)
         if not mesh.auto_axes:
