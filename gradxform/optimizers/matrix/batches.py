@@ -9,14 +9,26 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import Refusal
-from gradxform.extend import cast, is_inexact, working_dtype
-from gradxform.extend import model_axes, require_whole
-from gradxform.extend import Leaves, gradient_point, is_trained, shape_of
-from gradxform.extend import Array, Tree
+from gradxform.extend import (
+    Array,
+    Leaves,
+    Refusal,
+    Tree,
+    cast,
+    divided,
+    gradient_point,
+    is_inexact,
+    is_trained,
+    mesh_of,
+    model_axes,
+    on_any_axes,
+    require_whole,
+    shape_of,
+    spread,
+    working_dtype,
+)
 from gradxform.optimizers.matrix.routing import Part, model_of
 from gradxform.optimizers.matrix.views import View
-from gradxform.extend import divided, mesh_of, on_any_axes, spread
 
 # The first state of a batch, from the numbers of its matrices, inputs and outputs, and its dtype.
 First: TypeAlias = Callable[[int, int, int, Any], Tree]

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import require_state
-from gradxform.extend import bounded_or_nan, moving_average
-from gradxform.extend import Array, GradientTransformation, Scalar, Tree
-from gradxform.extend import largest
-from gradxform.extend import map_updates
+from gradxform.extend import (
+    Array,
+    GradientTransformation,
+    Scalar,
+    Stage,
+    Tree,
+    bounded_or_nan,
+    largest,
+    map_updates,
+    moving_average,
+    require_state,
+)
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.views import adjoint, product
 

@@ -28,12 +28,14 @@ from gradxform.extend import (
     is_inexact,
     is_leaf,
     is_trained,
+    mesh_of,
     replicated,
     require,
     require_state,
     require_whole,
     safe_increment,
     shape_of,
+    spread,
     square_limit,
     stage,
     transformation,
@@ -45,7 +47,6 @@ from gradxform.extend import (
     zero_count,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.extend import mesh_of, spread
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
 

@@ -9,6 +9,8 @@ from gradxform.extend import (
     Array,
     GradientTransformation,
     Mask,
+    Member,
+    Stage,
     Tree,
     norm,
     require_state,

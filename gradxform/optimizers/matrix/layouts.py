@@ -122,7 +122,9 @@ def _from_three_sizes(leaf: Place) -> MatrixAxes | None:
         return None
     if (first, third, second) in others and second != third:  # That projects back.
         return on_first
-    if ((third, second, first) in others and first != third) or (is_dense and second < first == third):
+    if ((third, second, first) in others and first != third) or (
+        is_dense and second < first == third
+    ):
         return on_second
     # Otherwise it is a batch, as in `x @ w`, unless it looks like (features, heads, size).
     return on_first if first <= second or (second == third and first != second * third) else None

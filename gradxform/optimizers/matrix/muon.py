@@ -2,12 +2,24 @@
 
 from typing import Any, NamedTuple
 
-from gradxform.extend import Count, Decay, NonNegative, Positive, Rate, require_state
-from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.extend import init_empty_state
-from gradxform.extend import transformation
-from gradxform.extend import summed
-from gradxform.extend import checked_updates
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Stage,
+    Tree,
+    checked_updates,
+    init_empty_state,
+    require_state,
+    summed,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum

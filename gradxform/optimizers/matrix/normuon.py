@@ -4,11 +4,27 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.extend import Count, Decay, NonNegative, Positive, Rate, require_state
-from gradxform.extend import denominator, moving_average, real_dtype, square
-from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.extend import transformation
-from gradxform.extend import mean, norm
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Stage,
+    Tree,
+    denominator,
+    mean,
+    moving_average,
+    norm,
+    real_dtype,
+    require_state,
+    square,
+    transformation,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.momentum import momentum

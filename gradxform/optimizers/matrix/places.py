@@ -8,9 +8,7 @@ from typing import Any
 
 import jax
 
-from gradxform.extend import is_inexact
-from gradxform.extend import bare, is_box, is_leaf, shape_of
-from gradxform.extend import Tree
+from gradxform.extend import Tree, bare, is_box, is_inexact, is_leaf, is_variable, shape_of
 
 _NORM = r"(.*_)?(ln|\w*norm)(_?\d+)?"
 _VECTOR = rf"{_NORM}|(.*_)?(bias|scale|offset|gain|gamma|beta|a_log|log_a)(_?\d+)?"

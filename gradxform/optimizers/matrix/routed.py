@@ -6,11 +6,20 @@ from typing import Any, NamedTuple, ParamSpec
 
 import jax
 
-from gradxform.extend import Rate, Refusal
-from gradxform.extend import is_zero
-from gradxform.extend import GradientTransformation, Mask, Tree
-from gradxform.extend import chain
-from gradxform.extend import stage, transformation
+from gradxform.extend import (
+    GradientTransformation,
+    Mask,
+    MaskedState,
+    Member,
+    Rate,
+    Refusal,
+    Stage,
+    Tree,
+    chain,
+    is_zero,
+    stage,
+    transformation,
+)
 from gradxform.optimizers.matrix.routing import (
     Part,
     is_function,
@@ -145,7 +154,9 @@ def routed(
         axes, tree_of, decaying = routes_of(part), part.leaves.rebuild, True
         if adam_steps.weight_decay_mask is None:
             decaying = tree_of(not leaf.is_vector for leaf in part.readings)
-        return grouped(tree_of(axes), tree_of("adam" if x is None else name for x in axes), decaying)
+        return grouped(
+            tree_of(axes), tree_of("adam" if x is None else name for x in axes), decaying
+        )
 
     def explain(part: Part, state: Any) -> None:
         saved = getattr(state, "inner_states", {}).get(name)

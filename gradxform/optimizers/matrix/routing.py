@@ -9,18 +9,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from gradxform.extend import Refusal, require
-from gradxform.extend import whole_model
 from gradxform.extend import (
     Leaves,
+    Mask,
+    Refusal,
+    Tree,
     bare,
     gradient_point,
     is_leaf,
+    is_variable,
     leaf_paths,
+    require,
     shape_of,
     structure_of,
+    whole_model,
 )
-from gradxform.extend import Mask, Tree
 from gradxform.optimizers.matrix.layouts import layout, shows_outputs_first
 from gradxform.optimizers.matrix.places import places_of
 from gradxform.optimizers.matrix.roles import hidden_weights

@@ -4,11 +4,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from gradxform.extend import Count, Decay, NonNegative, Positive, Rate
-from gradxform.extend import average_weight
-from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.extend import when
-from gradxform.extend import transformation
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    average_weight,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
 from gradxform.optimizers.matrix.factors import Factor, factored

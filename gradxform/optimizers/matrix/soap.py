@@ -5,12 +5,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import Count, Decay, NonNegative, Rate
-from gradxform.extend import average_weight, denominator, moving_average, real_dtype, square
-from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.extend import either, when
-from gradxform.extend import transformation
-from gradxform.extend import summed
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Rate,
+    Scalar,
+    Tree,
+    average_weight,
+    denominator,
+    either,
+    moving_average,
+    real_dtype,
+    square,
+    summed,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum

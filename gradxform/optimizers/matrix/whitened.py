@@ -5,11 +5,22 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.extend import Count, Decay, Domain, NonNegative, Positive, Rate
-from gradxform.extend import Array, GradientTransformation, Mask, Scalar, Tree
-from gradxform.extend import when
-from gradxform.extend import transformation
-from gradxform.extend import summed
+from gradxform.extend import (
+    Array,
+    Count,
+    Decay,
+    Domain,
+    GradientTransformation,
+    Mask,
+    NonNegative,
+    Positive,
+    Rate,
+    Scalar,
+    Tree,
+    summed,
+    transformation,
+    when,
+)
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.factors import Factor, factored
 from gradxform.optimizers.matrix.momentum import momentum

@@ -155,7 +155,10 @@ MODELS = {
     "vit": (VIT, VIT_REST),
     "resnet": (RESNET, RESNET_REST),
     "no vectors": (SEPARATE_QKV | MLP, LLAMA_UNTIED),
-    "attention alone": (under("a", SEPARATE_QKV | dense("self_attention/out", "32i 128i 4096o")), LLAMA_TIED),
+    "attention alone": (
+        under("a", SEPARATE_QKV | dense("self_attention/out", "32i 128i 4096o")),
+        LLAMA_TIED,
+    ),
     "lora": (LLAMA | LORA, LLAMA_UNTIED),
     "lora alone": (LORA | LORA_HEADS, {"lm_head/lora_a": "4096 8", "lm_head/lora_b": "8 32000"}),
 }

@@ -242,3 +242,16 @@ def test_state_made_with_other_routes_is_refused(factory, earlier):
     state = jax.eval_shape(factory(0.1, routes=matrix_routes(PARAMS, earlier)).init, PARAMS)
     with pytest.raises(ValueError, match=r"`routes=`.*convert_state"):
         jax.eval_shape(factory(0.1).update, PARAMS, state, PARAMS)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap", "shampoo"])
+def test_readings_show_both_groups(name):
+    tx = getattr(gx, name)(0.5, weight_decay=0.1, adam_learning_rate=0.25)
+    params = PARAMS | {"bias": np.ones(3, "f4")}
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(tx.init, params))
+    assert gx.current_learning_rate(tx, state) == {name: 0.5, "adam": 0.25}
+    lines = str(gx.describe(tx, params)).splitlines()
+    assert any(f"scale_by_{name}" in line and "1 of 4" in line for line in lines)
+    assert any("decay_except_vectors" in line and "2 of 4" in line for line in lines)
+    norms = jax.eval_shape(lambda: gx.stage_norms(tx, params, state, params))
+    assert any(key.endswith("adam/scale_by_adam") for key in norms)
