@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from gradxform.extend import (
     Array,
     Count,
@@ -81,7 +83,7 @@ def scale_by_muon(
     def init(params: Tree) -> MuonState:
         Matrices(params, None, axes)  # Refuses axes that do not fit.
         count, mu = average.init(params)
-        return MuonState(count, mu, coefficient_table(ns_coeffs, steps))
+        return MuonState(count, mu, jnp.asarray(coefficient_table(ns_coeffs, steps)))
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, MuonState]:
         require_state(state, MuonState)

@@ -7,12 +7,12 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradxform.extend import (
     Array,
     Refusal,
     Scalar,
-    cast,
     denominator,
     norm,
     real_dtype,
@@ -52,7 +52,7 @@ _SAFETY = 1.01
 _GRAM_ASPECT = 1.5  # From here on, iterating on the Gram matrix takes fewer operations.
 
 
-def coefficient_table(coefficients: Coefficients, steps: int) -> Array:
+def coefficient_table(coefficients: Coefficients, steps: int) -> Any:
     """One `(a, b, c)` for all steps, or a row for each."""
     if isinstance(coefficients, str):
         # The paper also enlarges the norm by the margin, so the first step has it twice.
@@ -62,10 +62,12 @@ def coefficient_table(coefficients: Coefficients, steps: int) -> Array:
         named: dict[str, Any] = {"standard": STANDARD, "polar_express": express, "dion": _DION}
         require(coefficients in named, f"`ns_coeffs` is {coefficients!r}, not one of {[*named]}.")
         coefficients = named[coefficients]
+    # Factories call this, and may do so where there is no device to put an array on.
+    is_traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(coefficients))
     try:
-        table = jnp.array(coefficients, float)
+        table = (jnp if is_traced else np).array(coefficients, float)
     except (TypeError, ValueError):
-        table = jnp.zeros(())
+        table = np.zeros(())
     if table.ndim > 2 or table.shape[-1:] != (3,):
         raise Refusal(f"`ns_coeffs` must be `(a, b, c)` or one for each step, not {coefficients}.")
     return table
@@ -143,7 +145,7 @@ def orthogonalize(
     """
     x = widen(x)
     require(x.ndim >= 2, f"orthogonalize: needs matrices, but the shape is {x.shape}.")
-    table = cast(coefficient_table(ns_coeffs, ns_steps), real_dtype(x.dtype))  # type: ignore[arg-type]
+    table = jnp.asarray(coefficient_table(ns_coeffs, ns_steps), real_dtype(x.dtype))  # type: ignore[arg-type]
     rows = [table] * ns_steps if table.ndim == 1 else list(table)
     is_tall = x.shape[-2] > x.shape[-1]
     x = _contracted(x.mT if is_tall else x, eps, preconditioning)

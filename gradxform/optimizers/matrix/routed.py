@@ -49,14 +49,14 @@ class Stepping(NamedTuple):
         """The whole chain. `decaying` is the mask to use if the user gave none."""
         rate, mask = self.weight_decay, self.weight_decay_mask
         if mask is None and not (is_zero(rate) or all(jax.tree.leaves(decaying))):
-            decay = decay_except_vectors(rate, decaying)
+            decay = _decay_except_vectors(rate, decaying)
         else:
             decay = add_decayed_weights(rate, None if mask is True else mask)
         return chain(*directions, decay, scale_by_learning_rate(self.learning_rate))
 
 
 @transformation
-def decay_except_vectors(weight_decay: Rate, mask: Mask) -> GradientTransformation:
+def _decay_except_vectors(weight_decay: Rate, mask: Mask) -> GradientTransformation:
     """`add_decayed_weights` with a mask, but with the state that it has without one.
 
     A checkpoint then does not depend on which leaves the default spares.
@@ -76,6 +76,9 @@ def decay_except_vectors(weight_decay: Rate, mask: Mask) -> GradientTransformati
         takes_gate=True,
         members=lambda state, params: _members(inner, MaskedState(state), params),
     )
+
+
+_decay_except_vectors.__name__ = "add_decayed_weights"  # What `describe` calls it.
 
 
 def _members(tx: Stage, state: Any, params: Tree) -> list[Member]:

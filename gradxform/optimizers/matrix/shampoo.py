@@ -95,7 +95,7 @@ def scale_by_shampoo(
 
 
 @transformation
-def graft_blocks(
+def _graft_blocks(
     adam: GradientTransformation,
     direction: GradientTransformation,
     refresh_every: Count,
@@ -112,6 +112,9 @@ def graft_blocks(
         return blocks.map(rule, sized, t=state.direction.count)[0]
 
     return grafting(adam, direction, combine)
+
+
+_graft_blocks.__name__ = "graft"  # What `describe` calls it.
 
 
 @transformation
@@ -141,7 +144,7 @@ def shampoo(
         direction = scale_by_shampoo(
             b1, b2, damping, mu_dtype, refresh_every=refresh_every, block_size=block_size, axes=axes
         )
-        return [graft_blocks(adam, direction, refresh_every, block_size, axes)]
+        return [_graft_blocks(adam, direction, refresh_every, block_size, axes)]
 
     steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
     return routed("shampoo", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)

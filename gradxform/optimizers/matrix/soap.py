@@ -108,7 +108,7 @@ def scale_by_soap(
 
     - The bases start as the identity, so the first steps are Adam's. The authors skip a step and
       decompose its gradient, which leaves most eigenvectors of an oblong matrix to rounding errors.
-      Later bases descend from the first, so the two runs do not agree step by step.
+      Later bases descend from the first, so the two runs part. From one state, they agree.
     - In the bases, no entry exceeds five times the largest step that Adam could take. A refresh
       turns `m` but only reorders `v`, so after a spike their ratio would have no bound.
 
@@ -128,11 +128,11 @@ def scale_by_soap(
         return SoapFactors(left, right, jnp.zeros((count, inputs, outputs), real_dtype(dtype)))
 
     def rule(
-        g: Array, m: Array, old: SoapFactors, *, t: Array, b2: Scalar, eps: Scalar, floor: Array
+        g: Array, m: Array, old: SoapFactors, *, t: Array, b1: Scalar, b2: Scalar, eps: Scalar
     ) -> tuple[Array, SoapFactors]:
         nu = moving_average(old.nu, square(old.rotated(g)), b2)
         spread = denominator(nu / average_weight(b2, t).astype(nu.dtype), eps)
-        m = old.rotated(m)
+        m, floor = old.rotated(m), _least_spread(b1, b2) / _LEEWAY
         update = old.rotated(
             m / jnp.maximum(spread, floor.astype(nu.dtype) * jnp.abs(m)), back=True
         )
@@ -144,8 +144,7 @@ def scale_by_soap(
         is_due = t % refresh_every == 0
         return update, when(is_due, lambda: new.refreshed(t == refresh_every), new)
 
-    average, floor = momentum(b1, False, mu_dtype), _least_spread(b1, b2) / _LEEWAY
-    return factored(rule, first, average, axes, b2=b2, eps=eps, floor=floor)
+    return factored(rule, first, momentum(b1, False, mu_dtype), axes, b1=b1, b2=b2, eps=eps)
 
 
 @transformation

@@ -252,6 +252,6 @@ def test_readings_show_both_groups(name):
     assert gx.current_learning_rate(tx, state) == {name: 0.5, "adam": 0.25}
     lines = str(gx.describe(tx, params)).splitlines()
     assert any(f"scale_by_{name}" in line and "1 of 4" in line for line in lines)
-    assert any("decay_except_vectors" in line and "2 of 4" in line for line in lines)
+    assert any("add_decayed_weights" in line and "2 of 4" in line for line in lines)
     norms = jax.eval_shape(lambda: gx.stage_norms(tx, params, state, params))
     assert any(key.endswith("adam/scale_by_adam") for key in norms)
