@@ -33,7 +33,7 @@ from gradxform.optimizers.matrix.views import View
 # The first state of a batch, from the numbers of its matrices, inputs and outputs, and its dtype.
 First: TypeAlias = Callable[[int, int, int, Any], Tree]
 
-_MANY = 16
+_MANY = 16  # With more leaves of one shape than this, their compile time starts to matter.
 
 
 class Matrices:
@@ -123,8 +123,8 @@ class Matrices:
             raise Refusal("`state` is another model's. Pass the state from `init`.") from None
 
         @functools.cache
-        def fitting(*batch_shape: int) -> Tree:
-            return jax.eval_shape(functools.partial(first, *batch_shape, jnp.float32))
+        def fitting(count: int, inputs: int, outputs: int) -> Tree:
+            return jax.eval_shape(lambda: first(count, inputs, outputs, jnp.float32))
 
         for k, view in self.views.items():
             found, wanted = (

@@ -146,7 +146,10 @@ def routed(
     """Step along `directions(axes)` in the leaves with a route, labelled `name`; else `adam`."""
 
     def grouped(axes: Tree, labels: Tree, decaying: Tree) -> GradientTransformation:
-        groups = {name: steps.along(directions(axes)), "adam": adam_steps.along([adam], decaying)}
+        groups: Any = {
+            name: steps.along(directions(axes)),
+            "adam": adam_steps.along([adam], decaying),
+        }
         return partition(groups, labels)
 
     def routes_of(part: Part) -> list[Any]:

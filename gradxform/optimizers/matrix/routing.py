@@ -60,7 +60,7 @@ def _read(model: Tree, with_nnx_names: bool) -> list[Reading]:
     root, leaves = places_of(model, with_nnx_names)
     remove_stacked_axes(root)
     # A square weight is taken to be in the same order as all the others of its name.
-    orders = collections.defaultdict(set)
+    orders: dict[str, set[bool | None]] = collections.defaultdict(set)
     for leaf in leaves:
         orders[leaf.name] |= {shows_outputs_first(leaf)} - {None}
     layouts = {leaf: layout(leaf, orders[leaf.name] == {True}) for leaf in leaves}
@@ -109,7 +109,7 @@ def matrix_routes(params: Tree, overrides: Mapping[str, Route] | None = None) ->
             `"layers/0/mlp/kernel"`. The last that matches wins. Pass the result as `routes`.
     """
     model = gradient_point(params)
-    readings, chosen = _read(model, with_nnx_names=True), {}
+    readings, chosen = _read(model, with_nnx_names=True), dict[Reading, Route]()
     for pattern, route in (overrides or {}).items():
         found = [leaf for leaf in readings if re.search(pattern, leaf.path)]
         paths = [leaf.path for leaf in readings[:4]]

@@ -17,7 +17,9 @@ _EXPERT_AXIS = r"exp|experts?"
 def remove_stacked_axes(node: Place) -> None:
     """Take the axes that count layers or experts out of `axes`, in each leaf below `node`."""
     if not node.children:
-        node.axes = tuple(k for k in node.axes if not _is_named_stacked(node, k))
+        rest = tuple(k for k in node.axes if not _is_named_stacked(node, k))
+        if len(rest) >= _least_rank(node):  # A mesh axis with such a name may split any matrix.
+            node.axes = rest
         return
     is_named = bool(re.fullmatch(_STACK, node.name))
     while positions := _likeliest(node.arrays, is_named):

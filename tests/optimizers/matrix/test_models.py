@@ -302,3 +302,8 @@ def test_an_ambiguous_layout_is_refused_with_the_call_that_settles_it(leaves, fa
 def test_linen_s_axis_names_settle_a_layout(names, route):
     kernel = nn.LogicallyPartitioned(np.ones((8, 8, 8), "f4"), names)
     assert gx.matrix_routes({"mix": {"kernel": kernel}})["mix"]["kernel"] == route
+
+
+def test_a_matrix_split_over_a_mesh_axis_called_expert_is_no_stack():
+    kernel = nn.Partitioned(np.ones((8, 8), "f4"), ("expert", None))
+    assert gx.matrix_routes({"mix": {"kernel": kernel}})["mix"]["kernel"] == ((0,), (1,))
