@@ -105,6 +105,7 @@ from gradxform.sharding.dividing import divided, mesh_of, on_any_axes, spread
 from gradxform.storage.slots import Slot
 from gradxform.transforms.layerwise import with_squared_norm
 from gradxform.transforms.weight_decay import WeightDecaySchedule
+from gradxform.wrappers.compensation import with_exact_params
 from gradxform.wrappers.masks import MaskedState, masked_rule
 
 __all__ = [
@@ -218,6 +219,7 @@ __all__ = [
     "when",
     "whole_model",
     "widen",
+    "with_exact_params",
     "with_squared_norm",
     "working_dtype",
     "zero_count",

@@ -70,21 +70,6 @@ def once_per_shape(function: F, **options: Any) -> F:
     return jax.jit(function, **options) if is_compiling() else function  # type: ignore[return-value]
 
 
-def is_differentiated(tree: Any) -> bool:
-    """Whether a derivative is being taken with respect to any leaf, with no `jit` in between."""
-    found = []
-    probe = jax.custom_jvp(lambda tracers: 0.0)
-
-    @probe.defjvp
-    def note(primals: Any, tangents: Any) -> tuple[float, float]:
-        found.append(True)
-        return 0.0, 0.0
-
-    if tracers := [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]:
-        probe(tracers)
-    return bool(found)
-
-
 @contextlib.contextmanager
 def evaluating_now() -> Iterator[None]:
     """Inside, operations on known values run at once, whatever trace or mesh is around them."""

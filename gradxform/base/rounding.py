@@ -83,8 +83,12 @@ class Noise(NamedTuple):
         return (_entry_index(shape, rows) + start) * self.slope + self.offset
 
     def bits_for(self, change: Array, stream: Any, rows: Array | None = None) -> Array:
-        """`bits`, which also differ with the change that is to be rounded."""
-        return self.bits(change.shape, stream, rows) + _scramble(_bits(change))
+        """`bits` that also differ with the change to be rounded, and are hashed entry by entry.
+
+        Now and then a slope gives all entries alike noise. If none of them then moved, noise from
+        the data would stand still for ever.
+        """
+        return _scramble(self.bits(change.shape, stream, rows) + _bits(change))
 
 
 def data_noises(arrays: Sequence[Array], seed: Any = 0) -> list[Noise]:

@@ -78,6 +78,14 @@ def replicated(x: Any) -> Any:
     )
 
 
+def gathered_along(x: Any, axes: Iterable[int]) -> Any:
+    """`x`, with no Explicit mesh axis splitting some of its own axes."""
+    sharding, axes = jax.typeof(x).sharding, set(axes)
+    split = split_of(sharding.spec, 0)
+    whole = tuple(() if k in axes else names for k, names in enumerate(split))
+    return x if whole == split else jax.sharding.reshard(x, sharding.update(spec=spec_of(whole)))
+
+
 def split_like(x: Any, model: Any) -> Any:
     """`x`, split over Explicit axes as `model` is."""
     if not isinstance(model, jax.core.Tracer | jax.Array):

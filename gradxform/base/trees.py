@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.base.boxes import bare, is_box
+from gradxform.base.boxes import bare
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
 from gradxform.base.types import OneLeaf, Tree
@@ -168,16 +168,11 @@ class Leaves:
 
         The second result rebuilds the state from new values, with the boxes that it had.
         """
-        plain = Leaves(bare(self.tree), self.name) if self._has_boxes else self
-        parts = plain.align(state, name)
-        if jax.tree_util.all_leaves(parts, is_leaf):
-            return parts, plain.rebuild
-        structure = structure_of(state)
-        return list(map(bare, parts)), lambda new: structure.unflatten(jax.tree.leaves(list(new)))
-
-    @functools.cached_property
-    def _has_boxes(self) -> bool:
-        return any(map(is_box, jax.tree.leaves(self.tree, is_box)))
+        values, structure = jax.tree.leaves(state, is_leaf), structure_of(state, is_leaf)
+        if structure == self.structure and not any(x is None for x in values):
+            return values, self.rebuild  # Each leaf has one array, as is usual.
+        parts = Leaves(bare(self.tree), self.name).align(bare(state), name)
+        return parts, lambda new: structure_of(state).unflatten(jax.tree.leaves(list(new)))
 
     def align_params(self, params: Tree) -> list[Any]:
         """The parameter of each leaf, or `None` for each if `params` was left out."""

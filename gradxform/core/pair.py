@@ -9,13 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.base.checks import blaming
-from gradxform.base.compiling import (
-    as_the_caller_does,
-    compiled,
-    evaluating_now,
-    is_compiling,
-    is_differentiated,
-)
+from gradxform.base.compiling import as_the_caller_does, compiled, evaluating_now, is_compiling
 from gradxform.base.settings import using
 from gradxform.base.shards import beside
 from gradxform.base.trees import all_numeric, numeric_gradients, numeric_part
@@ -26,6 +20,8 @@ from gradxform.core.finishing import finished, half_precision_steps
 from gradxform.core.recipe import Recipe, recording
 from gradxform.core.roles import require_finished
 from gradxform.core.traits import Stage
+from gradxform.jaxpr import is_differentiated
+from gradxform.jaxpr.unstable import is_differentiated
 
 P = ParamSpec("P")
 
@@ -55,7 +51,8 @@ class Init(_Half):
         params = jax.tree.map(_on_device, numeric_part(params))
         with blaming(self.name):
             require_finished(self.lasting_body.traits.yields, params)
-        with using(differentiated=is_differentiated((self.children, params))):
+        inputs = jax.tree.leaves((self.children, params))
+        with using(differentiated=any(map(is_differentiated, inputs))):
             state = self.as_member(params)
         return state if self.is_traceable else beside(params, state)
 

@@ -54,7 +54,7 @@ def _as_label(leaf: Any) -> Any:
 
 def flattenable(value: Any) -> Any:
     """`value`; in a form that JAX need not sort, if it is a dictionary with keys such as enums."""
-    if type(value) is dict and {type(key) for key in value} not in ({str}, {int}, set()):
+    if type(value) is dict and {type(key) for key in value} not in ({str}, {int}, {bool}, set()):
         return collections.OrderedDict(value)
     return value
 

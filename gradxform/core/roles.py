@@ -66,7 +66,7 @@ def _after(first: LeafRole, second: LeafRole, is_rate: bool) -> LeafRole:
         return second
     if isinstance(second, Refusal):
         return second if first in _UNFINISHED else first
-    if first in STEPS or (is_rate and first in ("average", "direction")):
+    if first in STEPS or (is_rate and second != "direction" and first in ("average", "direction")):
         return "step"
     if second is None:
         return None

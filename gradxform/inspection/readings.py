@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from gradxform.base.boxes import unboxed
 from gradxform.base.checks import blaming, require
 from gradxform.base.labels import showing_part_of
+from gradxform.base.settings import using
 from gradxform.base.trees import gradient_point, numeric_part
 from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.pair import stage
@@ -29,7 +30,8 @@ def stage_norms(
     """
     updates, params = numeric_part(grads), numeric_part(params)
     norms = collections.OrderedDict(gradient=global_norm(updates))
-    with showing_part_of(gradient_point(updates if params is None else params)):
+    # A rule inside `flatten` is called on its own here, and knows packed state by its structure.
+    with showing_part_of(gradient_point(updates if params is None else params)), using(packs=True):
         rows = _norms(
             Member(stage(tx), unboxed(state)), unboxed(updates), unboxed(params), extra, ""
         )

@@ -8,13 +8,14 @@ from gradxform.jaxpr.lookups import value_and_row_grads
 from gradxform.jaxpr.partitioner import by_first_axis, on_shards
 from gradxform.jaxpr.recompute import recomputing
 from gradxform.jaxpr.replacing import with_results_replaced
-from gradxform.jaxpr.unstable import overwritten
+from gradxform.jaxpr.unstable import is_differentiated, overwritten
 
 __all__ = [
     "by_first_axis",
     "can_read",
     "computed_after",
     "has_large_leaves",
+    "is_differentiated",
     "is_elementwise",
     "may_rewrite",
     "on_shards",

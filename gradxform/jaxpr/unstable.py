@@ -43,3 +43,10 @@ def overwritten(write: Callable[..., None], array: Any, *operands: Any) -> Any:
     make = importlib.import_module("jax.experimental.buffer_callback").buffer_callback
     like = jax.ShapeDtypeStruct(array.shape, array.dtype)
     return make(callback, like, input_output_aliases={0: 0})(array, *operands)
+
+
+def is_differentiated(x: Any) -> bool:
+    """Whether a derivative is being taken with respect to `x`, and no `jit` has hidden that."""
+    if not isinstance(x, jax.core.Tracer):
+        return False
+    return hasattr(x, "tangent") or is_differentiated(getattr(x, "val", None))  # `vmap`'s operand.

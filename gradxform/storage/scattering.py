@@ -16,9 +16,9 @@ _LARGE_TABLE = 2**18  # Below this many entries, widening a table costs about as
 
 
 def _index_options(table: Array, is_whole: bool = True) -> dict[str, Any]:
-    """Options for indexing. JAX will not guess a sharding if Explicit axes divide the rows."""
+    """Options for indexing. JAX will not guess a sharding if Explicit axes divide the table."""
     sharding = jax.typeof(table).sharding
-    if not any(sharding.spec[:1]):
+    if not any(sharding.spec):
         return {"indices_are_sorted": True}
     spec = sharding.spec if is_whole else jax.sharding.PartitionSpec(None, *sharding.spec[1:])
     return {"indices_are_sorted": True, "out_sharding": sharding.update(spec=spec)}
@@ -32,6 +32,12 @@ def get_rows(table: Array, ids: Array) -> Array:
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` added at `ids`."""
     return table.at[ids].add(rows, mode="drop", **_index_options(table))
+
+
+def sum_rows(rows: Array, places: Array) -> Array:
+    """As many rows again, each the sum of those whose place it is. The places need not rise."""
+    options = _index_options(rows) | {"indices_are_sorted": False}
+    return jnp.zeros_like(rows).at[places].add(rows, mode="drop", **options)
 
 
 def _scatter(table: Array, ids: Array, rows: Array) -> Array:

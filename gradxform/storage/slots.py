@@ -100,7 +100,7 @@ class Slot:
         def in_box(node: Any) -> Tree:
             if not is_box(node):
                 return first(node)
-            if content(node) is None:
+            if not jax.tree.leaves(node):  # A mask has emptied it.
                 return node
             value = first(content(node))
             # Hosts expect one array in a box, so codes and scales get one each.

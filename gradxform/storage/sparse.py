@@ -12,9 +12,10 @@ import numpy as np
 
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import is_narrow, widen
+from gradxform.base.shards import gathered_along
 from gradxform.base.types import Array, OneLeaf, Tree
 from gradxform.storage.row_ids import as_keys, explaining, from_keys
-from gradxform.storage.scattering import add_rows, get_rows, set_rows
+from gradxform.storage.scattering import add_rows, get_rows, set_rows, sum_rows
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -102,6 +103,7 @@ class SparseRows(OneLeaf):
     def _listed(self) -> tuple[Array, Array]:
         """A vector of int32 ids, in which padding is `shape[0]`, and their rows."""
         (ids, values), rows = self._checked(), self.shape[0]
+        ids, values = [gathered_along(x, range(ids.ndim)) for x in (ids, values)]
         ids = jnp.where((ids >= 0) & (ids < rows), ids, rows).ravel()
         return ids, values.reshape(ids.size, *self.shape[1:])
 
@@ -119,7 +121,7 @@ class SparseRows(OneLeaf):
         # As a loop, the search would be most of a GPU's step.
         found = jnp.searchsorted(unique, ids, method="scan_unrolled")
         places = jnp.where(ids < rows, found, ids.size)
-        sums = jax.ops.segment_sum(widen(values), places, ids.size)
+        sums = sum_rows(widen(values), places)
         return SparseRows(unique, sums, self.shape, is_summed=True)
 
     def _is_row(self, ndim: int) -> Array:

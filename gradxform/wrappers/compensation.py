@@ -6,16 +6,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradxform.base.boxes import bare
 from gradxform.base.checks import require, require_state
-from gradxform.base.numerics import dtype_of, is_inexact, is_narrow, safe_increment, zero_count
+from gradxform.base.numerics import (
+    dtype_of,
+    is_inexact,
+    is_narrow,
+    safe_increment,
+    widen,
+    zero_count,
+)
 from gradxform.base.rounding import round_to
-from gradxform.base.trees import Leaves, require_params
+from gradxform.base.trees import Leaves, gradient_point, has_narrow_leaves, is_leaf, require_params
 from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.branching import where_open
 from gradxform.core.finishing import in_dtypes_of
 from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
 from gradxform.core.roles import replacing_steps
+from gradxform.core.traits import Stage
 from gradxform.storage.slots import Slot
 
 
@@ -70,7 +79,16 @@ def compensate_rounding(
         residual_dtype in (None, jnp.float32, jnp.bfloat16, "float32", "bfloat16"),
         f"`residual_dtype` must be jnp.float32 or jnp.bfloat16, but is {residual_dtype!r}.",
     )
-    inner, slot = stage(inner), Slot(dtype=residual_dtype)
+    return _compensating(stage(inner), Slot(dtype=residual_dtype), shows_residual=False)
+
+
+def _compensating(inner: Stage, slot: Slot, shows_residual: bool) -> Stage:
+    """With `shows_residual`, `inner` sees each parameter plus its residual."""
+
+    def shown(params: Tree, residual: Tree) -> Tree:
+        leaves = Leaves(params, "params")
+        held = jax.tree.leaves(bare(residual), is_leaf)
+        return leaves.rebuild(leaves.map(lambda p, r: p if r is None else widen(p) + r, held))
 
     def init(params: Tree) -> CompensationState:
         narrow = jax.tree.map(lambda p: None if _narrow_dtype(p) is None else p, params)
@@ -79,7 +97,8 @@ def compensate_rounding(
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, CompensationState)
         require_params(params)
-        updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
+        point = shown(params, state.residual) if shows_residual else params
+        updates, inner_state = inner.update(updates, state.inner_state, point, **extra)
         residual, leaves, gate = state.residual, Leaves(updates), extra.get("only_if")
         dtypes = [_narrow_dtype(param) for param in leaves.align(params, "`params`")]
         values = leaves.values
@@ -97,3 +116,27 @@ def compensate_rounding(
     claims = {"takes_sparse_rows": True, "takes_gate": True, "rereads": True}
     yields = replacing_steps(inner.traits.yields, "exact step")
     return inner.wrapped(init, update, "inner_state", yields=yields, **claims)
+
+
+def with_exact_params(tx: Stage) -> Stage:
+    """For a method that reads its past steps from the parameters, and so needs all their digits.
+
+    Half-precision parameters get a residual, as in `compensate_rounding`, which `tx` sees too.
+    """
+    careful = stage(_compensating(tx, Slot(exact=True), shows_residual=True))
+
+    def own(state: Any) -> Any:
+        return state.inner_state if hasattr(state, "residual") else state
+
+    def init(params: Tree) -> Any:
+        return (careful if has_narrow_leaves(params) else tx).init(gradient_point(params))
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        chosen = stage(tx) if own(state) is state else careful
+        return chosen.update(updates, state, gradient_point(require_params(params)), **extra)
+
+    members, rate = tx.traits.members, tx.traits.rate
+    return Stage(init, update, **vars(tx.traits)).declaring(
+        members=members and (lambda state, params: members(own(state), params)),
+        rate=rate and (lambda state: rate(own(state))),
+    )

@@ -142,3 +142,39 @@ def test_a_missing_gradient_leaves_its_leaf_and_state_alone():
     assert_close(
         [new["a"], new["b"], state[0].mu["b"]], [np.full(2, 0.89999), np.ones(2), np.zeros(2)]
     )
+
+
+def test_a_partial_schedule_is_read_at_every_eager_step():
+    rate = [0.1]
+    tx = gx.sgd(jax.tree_util.Partial(lambda factor, count: factor * rate[0], 1.0))
+    first(tx)
+    rate[0] = 0.2
+    assert_close(first(tx), -0.2 * P["w"])
+
+
+def test_a_decay_that_warms_up_is_traced_once():
+    traces = []
+
+    @gx.transformation
+    def counted(decay: gx.Decay):
+        return gx.lift(lambda g: traces.append(1) or decay * g)
+
+    for t in range(100, 105):
+        first(counted((1 + t) / (10 + t)))
+    assert len(traces) == 1
+
+
+def test_init_leaks_no_tracer_and_takes_host_memory():
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    params = jax.device_put(P, jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
+    with jax.checking_leaks():
+        assert not gx.inject_hyperparams(gx.adam)(0.1).init(params).inner_state[0].mu["w"].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_exports_with_a_symbolic_size(dtype):
+    step = jax.jit(lambda p: first(gx.chain(gx.clip_by_global_norm(1.0), gx.lamb(0.1)), p, p))
+    exported = jax.export.export(step)(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), dtype)
+    )
+    assert (exported.call(jnp.ones((3, 8), dtype)) == step(jnp.ones((3, 8), dtype))).all()

@@ -73,3 +73,51 @@ def test_stage_norms():
     norms = jax.jit(gx.stage_norms)(tx, PARAMS, tx.init(PARAMS), PARAMS)
     assert list(norms)[:3] == ["gradient", "1 clip_by_global_norm", "2 scale_by_adam"]
     assert_close(list(norms.values()), [15**0.5, 1.0, 15**0.5, 2 * 15**0.5, 0.2 * 15**0.5])
+
+
+FAST = gx.adam(0.3)
+GROUPS = gx.partition({"body": gx.sgd(0.5), "head": FAST}, {"<b>": "head", "kernel": "body"})
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        gx.flatten,
+        gx.compress_state,
+        gx.compensate_rounding,
+        gx.cautious,
+        gx.split_real_and_imaginary,
+        gx.with_loss_scaling,
+        lambda tx: gx.sharded(tx, jax.P()),
+        lambda tx: gx.MultiSteps(gx.apply_if_finite(tx, 1), 2),
+        lambda tx: gx.conditionally_mask(tx, lambda step: step > 0),
+        lambda tx: gx.schedule_free(tx, 0.1),
+        lambda tx: gx.sam(tx, gx.sgd(9.0)),
+        lambda tx: gx.inject_hyperparams(lambda factor: gx.chain(tx, gx.scale(factor)))(1.0),
+    ],
+)
+def test_readings_see_each_group_through_every_wrapper(wrap):
+    tx = wrap(GROUPS)
+    state = tx.init(PARAMS)
+    assert_close(gx.current_learning_rate(tx, state), {"body": 0.5, "head": 0.3})
+    norms = jax.eval_shape(lambda: gx.stage_norms(tx, PARAMS, state, PARAMS))
+    assert {"body/scale_by_learning_rate", "head/scale_by_adam"} <= {x.split()[-1] for x in norms}
+    rows = {row[0].strip(): row[2] for row in gx.describe(tx, PARAMS).rows}
+    assert (rows["body: sgd"], rows["head: adam"]) == ("1 of 2: ['kernel']", "1 of 2: ['<b>']")
+
+
+@pytest.mark.parametrize(
+    ("tx", "want"),
+    [
+        (gx.chain(gx.scale(1 / 8), FAST), 0.3),
+        (gx.chain(gx.scale(1 / 8), gx.sgd(0.4, 0.9)), 0.05),
+        (gx.prodigy(0.5, estim_lr0=0.01, weight_decay=0.1), 0.005),
+        (gx.mechanize(FAST, s_init=0.1, num_betas=2), 0.06),
+        (gx.muon(0.2, adam_learning_rate=0.1), {"adam": 0.1, "muon": 0.2}),
+        *((make(0.2), 0.2) for make in (gx.adafactor, gx.cocob, gx.rprop, gx.madgrad, gx.dog)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_rate_is_what_reaches_the_parameters(tx, want, dtype):
+    state = tx.init(jax.tree.map(lambda p: p.astype(dtype), PARAMS))
+    assert_close(gx.current_learning_rate(tx, state), want)

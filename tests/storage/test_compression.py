@@ -7,7 +7,7 @@ import pytest
 import gradxform as gx
 from gradxform.optimizers.descent.sgd import TraceState
 from gradxform.storage.blocks import decode, encode
-from tests.support import problem, trajectory
+from tests.support import problem, sampled, trajectory
 
 STORAGES = pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
 SHAPE = (64, 64)
@@ -94,3 +94,38 @@ def test_large_and_awkward_leaves_survive_a_skipped_step(shape):
     assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want)
     state = jax.eval_shape(gx.compress_state(gx.adam()).init, params)
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 2.2 * np.prod(shape)
+
+
+def test_shapes_are_the_same_on_any_mesh():
+    p, tx = jnp.ones((256, 64)), gx.compress_state(gx.adam())
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        split = jax.NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), jax.P(None, "d"))
+        chex.assert_trees_all_equal_shapes(tx.init(p), tx.init(jax.device_put(p, split)))
+
+
+RULES = """
+    adamax acprop adabelief adadelta adagrad adam adan ademamix adopt amsgrad mars radam rmsprop
+    yogi
+"""
+
+
+@pytest.mark.parametrize("name", sampled(RULES.split(), 7))
+def test_no_rule_takes_a_huge_step(name):
+    tx, sizes = getattr(gx, name)(1.0), np.logspace(-9, 0, 32, dtype="f4")
+    grads = np.random.default_rng(0).normal(0.5, 1, (200, 128, 32)).astype("f4") * sizes
+    got, want = (np.abs(trajectory(t, grads[0], grads)[0]) for t in (gx.compress_state(tx), tx))
+    assert got[10:].max() < 3 * want[10:].max()
+
+
+def test_derivatives_pass_through_the_rounding():
+    p = jnp.linspace(1, 2, 4096).reshape(SHAPE)
+
+    def last(b1, tx):
+        return trajectory(tx(gx.adam(0.05, b1)), p, p + jnp.arange(5.0)[:, None, None])[0].sum()
+
+    def one_step(g, tx):
+        return tx(gx.sgd(0.1, 0.9)).update(g, tx(gx.sgd(0.1, 0.9)).init(p))[0].sum()
+
+    for function, x in ((last, 0.8), (one_step, p)):
+        got, want = (jax.grad(function)(x, tx) for tx in (gx.compress_state, gx.chain))
+        np.testing.assert_allclose(got, want, rtol=1e-3)

@@ -139,3 +139,36 @@ def test_optax_injects_into_our_factories_and_maps_over_our_state():
     tx = gx.adamw(mask={"a": True, "b": False})
     marked = optax.tree_map_params(tx, lambda x: "moment", tx.init(params))
     assert jax.tree.leaves(marked) == [0, *["moment"] * 4]
+
+
+def test_nnx_labels_may_go_by_type_though_update_gets_bare_arrays():
+    nnx = import_nnx()
+
+    def labels(params):
+        return jax.tree.map(
+            lambda v: "lora" if isinstance(v, nnx.LoRAParam) else "fixed",
+            params,
+            is_leaf=lambda v: isinstance(v, nnx.Variable),
+        )
+
+    model = nnx.LoRALinear(4, 4, lora_rank=2, rngs=nnx.Rngs(0))
+    before = jax.tree.map(np.array, nnx.state(model))
+    tx = gx.partition({"lora": gx.sgd(1.0), "fixed": gx.set_to_zero()}, labels)
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, jax.tree.map(np.ones_like, before))
+    assert_close(model.lora.lora_b[...], before["lora"]["lora_b"].get_value() - 1)
+    assert_close(model.kernel[...], before["kernel"].get_value(), 0)
+
+
+def test_nnx_shards_int8_state_and_reads_evaluation_weights():
+    nnx = import_nnx()
+    init = nnx.with_partitioning(nnx.initializers.ones, (None, "d"))
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))):
+        model = nnx.Linear(128, 64, kernel_init=init, rngs=nnx.Rngs(0))
+        tx = gx.compress_state(gx.schedule_free_adamw(0.1))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for _ in range(2):
+            optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+        average = gx.schedule_free_eval_params(optimizer.opt_state, nnx.state(model))
+    codes = optimizer.opt_state.base_optimizer_state[0].nu["kernel"].codes[...]
+    assert codes.sharding.spec == jax.P(None, "d")
+    assert np.mean(average["kernel"].get_value()) == pytest.approx(0.85, abs=0.005)

@@ -16,6 +16,7 @@ from gradxform.extend import (
     Tree,
     chain,
     lift,
+    stage,
     transformation,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
@@ -103,7 +104,7 @@ def optimistic_adam(
     """
     if callable(learning_rate):
         raise Refusal("`learning_rate` must be a number. For a schedule, use `optimistic_adam_v2`.")
-    return optimistic_adam_v2(
+    tx = optimistic_adam_v2(
         1.0,
         alpha=learning_rate,
         beta=learning_rate if optimism is None else optimism,
@@ -114,3 +115,4 @@ def optimistic_adam(
         mu_dtype=mu_dtype,
         nesterov=nesterov,
     )
+    return stage(tx).declaring(rate=lambda state: learning_rate)

@@ -62,13 +62,14 @@ def scale_by_rprop(
         step = jnp.where(agreement < 0, 0, direction) * size
         return step, size, step
 
-    return lift(
+    tx = lift(
         rule,
         ScaleByRpropState,
         yields="direction",
         step_sizes=Slot(learning_rate, squares=True, exact=True),
         prev_updates=Slot(),
     )
+    return tx.declaring(rate=lambda state: learning_rate)
 
 
 @transformation

@@ -61,16 +61,16 @@ def scale_by_cocob(alpha: Positive = 100.0, eps: NonNegative = 1e-8) -> Gradient
         bet = quotient(net, jnp.maximum(gross + peak, alpha * peak)) * (1 + quotient(won, peak))
         return origin - param + bet, net, origin, peak, gross, won
 
-    return lift(
+    tx = lift(
         rule,
         COCOBState,
-        yields="direction",
         cumulative_gradients=Slot(exact=True),
         init_particles=Slot(jnp.copy),
         scale=Slot(eps, squares=True, exact=True),
         subgradients=Slot(squares=True, exact=True),
         reward=Slot(squares=True, exact=True),
     )
+    return tx.declaring(yields="step")  # The learning rate before it keeps the count for rounding.
 
 
 @transformation

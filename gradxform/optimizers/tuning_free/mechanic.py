@@ -32,6 +32,7 @@ from gradxform.extend import (
     stage,
     successor,
     transformation,
+    with_exact_params,
     working_dtype,
     zero_count,
 )
@@ -122,6 +123,7 @@ def mechanize(
         count = safe_increment(state.count)
         return steps, state._replace(base_optimizer_state=base_state, count=count)
 
-    return inner.wrapped(
+    tx = inner.wrapped(
         init, update, "base_optimizer_state", rereads=True, rate=lambda state: state.s.sum()
     )
+    return with_exact_params(tx)

@@ -11,12 +11,10 @@ from gradxform.extend import (
     Domain,
     GradientTransformation,
     Leaves,
-    Member,
     NonNegative,
     Rate,
     Scalar,
     Slot,
-    Stage,
     Steps,
     Tree,
     blaming,
@@ -24,13 +22,10 @@ from gradxform.extend import (
     cast,
     chain,
     dtype_of,
-    gradient_point,
-    has_narrow_leaves,
     is_inexact,
     lift,
     quotient,
     require,
-    require_params,
     require_state,
     shape_of,
     slash_paths,
@@ -40,13 +35,13 @@ from gradxform.extend import (
     unboxed,
     value_at,
     widen,
+    with_exact_params,
 )
 from gradxform.optimizers.adaptive.rmsprop import scale_by_rms
 from gradxform.optimizers.descent.sgd import sgd
 from gradxform.schedules import warmup_constant_schedule
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
-from gradxform.wrappers.compensation import compensate_rounding
 
 # At zero the parameters would hold no trace of the average, which is recovered from them.
 Share: TypeAlias = Annotated[Scalar, Domain("a number in (0, 1]", lambda x: (x > 0) & (x <= 1))]
@@ -120,27 +115,7 @@ def schedule_free(
         return averaging.update(steps, state._replace(base_optimizer_state=base), params, **extra)
 
     tx = inner.wrapped(init, update, "base_optimizer_state", takes_gate=True, rereads=True)
-    return _compensated_in_half_precision(tx)
-
-
-def _compensated_in_half_precision(tx: Stage) -> Stage:
-    """The parameters are the only record of the average, where rounding errors would pile up."""
-    careful = stage(compensate_rounding(tx))
-
-    def init(params: Tree) -> Any:
-        return (careful if has_narrow_leaves(params) else tx).init(gradient_point(params))
-
-    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        params = gradient_point(require_params(params))
-        return (careful if hasattr(state, "residual") else tx).update(
-            updates, state, params, **extra
-        )
-
-    def members(state: Any, params: Tree) -> list[Member]:
-        assert tx.traits.members
-        return tx.traits.members(getattr(state, "inner_state", state), params)
-
-    return Stage(init, update, **vars(tx.traits) | {"members": members})
+    return with_exact_params(tx)
 
 
 def schedule_free_eval_params(state: Any, params: Tree) -> Tree:
