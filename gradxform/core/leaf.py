@@ -112,7 +112,8 @@ def _apply(
         if k == 0:
             return value
         arrays[k - 1] = stored(k - 1, value)
-        return split_like(cast(load(view.take(arrays[k - 1])), value.dtype), value)
+        rounded = split_like(cast(load(view.take(arrays[k - 1])), value.dtype), value)
+        return _with_slope_of(value, rounded) if is_stored_array(before[k - 1]) else rounded
 
     compute: Any = functools.partial(rule.compute, **own)
     inputs = (g, p, structure.unflatten(map(load, before)))
@@ -124,6 +125,15 @@ def _apply(
         update, *new = jax.tree.leaves(compute(*inputs))
         arrays = [stored(k, value) for k, value in enumerate(new)]
     return view.holding(split_like(update, g) if arrays else update), structure.unflatten(arrays)
+
+
+@jax.custom_jvp
+def _with_slope_of(exact: Array, rounded: Array) -> Array:
+    """`rounded`, through which derivatives pass as if it were `exact`."""
+    return rounded
+
+
+_with_slope_of.defjvp(lambda primals, tangents: (_with_slope_of(*primals), tangents[0]))
 
 
 def require_fit(rule: Rule, g: Any, p: Any, held: list[Any]) -> None:

@@ -21,7 +21,6 @@ from gradxform.core.recipe import Recipe, recording
 from gradxform.core.roles import require_finished
 from gradxform.core.traits import Stage
 from gradxform.jaxpr import is_differentiated
-from gradxform.jaxpr.unstable import is_differentiated
 
 P = ParamSpec("P")
 

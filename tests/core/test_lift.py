@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradxform as gx
-from tests.support import assert_close, problem, trajectory
+from tests.support import problem, trajectory
 
 PARAMS = {"block": {"kernel": np.ones((2, 3), "f4")}, "bias": np.ones(4, "f4")}
 
@@ -90,8 +90,8 @@ def test_compression_and_packing_reach_the_methods_with_global_sums(make):
     shapes = {(x.shape, x.dtype.name) for x in jax.tree.leaves(state)}
     assert {((7,), "float32"), ((65, 64), "int8")} <= shapes
     want, _ = trajectory(tx, params, grads, extra)
-    assert np.linalg.norm(got["large"] - want["large"]) < 0.15 * np.linalg.norm(want["large"])
-    assert_close(got["b"], want["b"], 0.05)
+    for key, steps in want.items():
+        assert np.linalg.norm(got[key] - steps) < 0.15 * np.linalg.norm(steps)
 
 
 def test_state_that_is_not_a_slot_is_refused():

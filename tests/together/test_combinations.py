@@ -131,12 +131,14 @@ def test_trains_as_its_twin_does(wrapper, rule, host, placement, state, dtype, g
     got = run(tx, wrapper, grads, dtype=dtype, placement=placement, host=host)
     want = run(plain, wrapper, grads)
     is_exact = state == dtype == "float32"
+    # Mechanic tunes its factor on the inner steps, so their noise changes how far it goes.
+    bias = 0.08 if wrapper == "mechanize" else 0.03
     for key, start in START.items():
         moved, due = (x[key] - start.astype("f4") for x in (got, want))
         if (wrapper, key) == ("freeze", "bias"):
             assert not moved.any()
         else:
             assert np.linalg.norm(moved - due) < (2e-3 if is_exact else 0.15) * np.linalg.norm(due)
-            assert np.vdot(moved, due) / np.vdot(due, due) == pytest.approx(1, abs=0.03), key
+            assert np.vdot(moved, due) / np.vdot(due, due) == pytest.approx(1, abs=bias), key
     if grads == "sparse":
         np.testing.assert_array_equal(got["embedding"][:32], START["embedding"][:32].astype("f4"))
