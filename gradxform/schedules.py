@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import Finite, Fraction, NonNegative, Positive, Steps, require
+from gradxform.base.checks import Finite, Fraction, NonNegative, Positive, Steps, WrongType, require
 from gradxform.base.types import Array, Scalar, Schedule
 from gradxform.core.schedule import schedule
 
@@ -49,7 +49,9 @@ def _remaining(count: Any, start: Any, length: Any) -> tuple[Array, Array]:
     since, length = _since(count, start), _fit(length)
     span = jnp.where(length > 0, length, 1)
     done = jnp.where(since >= length, 1.0, jnp.maximum(since, 0) / span)
-    left = jnp.where(since <= 0, 1 - done, jnp.maximum(length - since, 0) / span)
+    left = jnp.where(
+        (since <= 0) | (length == np.inf), 1 - done, jnp.maximum(length - since, 0) / span
+    )
     return done, left
 
 
@@ -136,7 +138,9 @@ def step_decay_schedule(
     return exponential_decay(init_value, transition_steps, decay_rate, staircase=True)
 
 
-def _cosine_between(start: Scalar, end: Scalar, steps: Any, exponent: Scalar) -> Schedule:
+def cosine_between(start: Scalar, end: Scalar, steps: Any, exponent: Scalar) -> Schedule:
+    """Half a cosine wave from `start` to `end`, which then holds."""
+
     def value(count: Any) -> Array:
         _, left = _cosine(*_remaining(count, 0, steps))
         return end + (start - end) * left**exponent
@@ -154,23 +158,29 @@ def cosine_decay_schedule(
 
     Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts", 2017.
     """
-    return _cosine_between(init_value, alpha * init_value, decay_steps, exponent)
+    return cosine_between(init_value, alpha * init_value, decay_steps, exponent)
 
 
 @schedule
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Any]) -> Schedule:
     """Switch to the next schedule at each boundary. Each counts its steps from 0."""
-    require(all(map(callable, schedules)), "wrap a number in `constant_schedule` to join it.")
     require(
         len(boundaries) == len(schedules) - 1,
         f"{len(schedules)} schedules need {len(schedules) - 1} boundaries, not {len(boundaries)}.",
     )
     for before, after in itertools.pairwise([0, *boundaries]):
         require(before <= after, "`boundaries` count from the start of training, in rising order.")
+    return switching(schedules, boundaries)
+
+
+def switching(schedules: Sequence[Schedule], boundaries: Iterable[Any]) -> Schedule:
+    """At each step, the last schedule whose boundary has been reached."""
+    reason = "wrap a number in `constant_schedule` to join it."
+    require(all(map(callable, schedules)), reason, WrongType)
 
     def value(count: Any) -> Any:
         result = schedules[0](count)
-        for following, boundary in zip(schedules[1:], boundaries, strict=True):
+        for following, boundary in zip(schedules[1:], boundaries, strict=False):
             since = _since(count, boundary)
             result = jnp.where(since < 0, result, following(jnp.maximum(since, 0)))
         return result
@@ -201,7 +211,7 @@ def warmup_cosine_decay_schedule(
 ) -> Schedule:
     """A straight line up to `peak_value`, then a cosine to `end_value` at step `decay_steps`."""
     require(warmup_steps < decay_steps, "`decay_steps` includes `warmup_steps`, so must exceed it.")
-    decay = _cosine_between(peak_value, end_value, decay_steps - warmup_steps, exponent)
+    decay = cosine_between(peak_value, end_value, decay_steps - warmup_steps, exponent)
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
 
 
@@ -275,7 +285,7 @@ def piecewise_constant_schedule(
 ) -> Schedule:
     """Multiply the value by each scale from its step on."""
     steps, values = zip(*_knots(init_value, boundaries_and_scales), strict=True)
-    return join_schedules([constant_schedule(value) for value in values], steps[1:])
+    return switching([constant_schedule(value) for value in values], steps[1:])
 
 
 @schedule

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal, require
+from gradxform.base.checks import WrongType, require, require_within
 from gradxform.base.compiling import compiled
 from gradxform.base.numerics import cast, dtype_of, is_inexact, real_dtype, working_dtype
 from gradxform.base.rounding import Noise, data_noises
@@ -21,7 +21,9 @@ def _follow(rule: Callable[[Any, Any], Any], new_tensors: Tree, old_tensors: Tre
         if not is_numeric(new):
             return new
         if jnp.shape(new) != jnp.shape(old):
-            raise Refusal(f"the shape is {jnp.shape(new)}, but `old_tensors` has {jnp.shape(old)}.")
+            raise WrongType(
+                f"the shape is {jnp.shape(new)}, but `old_tensors` has {jnp.shape(old)}."
+            )
         return rule(new, old)
 
     leaves, old_tensors = Leaves(densified(new_tensors), "new_tensors"), densified(old_tensors)
@@ -49,7 +51,7 @@ def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) 
     average. A tree of only a few entries stops short if `new_tensors` never changes, since equal
     inputs must give equal results: float32 `old_tensors` avoid that.
     """
-    require((step_size >= 0) & (step_size <= 1), "`step_size` must be in [0, 1].")
+    require_within(step_size, 0, 1, "`step_size` must be in [0, 1].")
     narrow = [old for old in jax.tree.leaves(old_tensors) if has_narrow_leaves(old)]
     noises = dict(zip(map(id, narrow), _data_noises(narrow) if narrow else (), strict=True))
     return _follow(

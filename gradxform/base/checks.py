@@ -22,7 +22,38 @@ class Refusal(ValueError):
 
     def at(self, leaf: str) -> "Refusal":
         """The same refusal, naming a leaf."""
-        return Refusal(f"at {leaf}, {self.reason}", self.where)
+        return type(self)(f"at {leaf}, {self.reason}", self.where)
+
+
+# Each of these is also the built-in error that code written for Optax expects of that mistake.
+class WrongType(Refusal, TypeError):
+    """An argument that is missing, or is not the kind of value that is needed."""
+
+
+class WrongObject(WrongType, AttributeError):
+    """Something else in the place of a transformation or its state."""
+
+
+class WrongKeys(WrongType, KeyError):
+    """A dictionary with other keys than are needed."""
+
+    __str__ = Exception.__str__  # `KeyError` would put the message in quotes.
+
+
+class Unchecked:
+    """A number that range checks let through, since its caller has judged it by a wider range."""
+
+
+class UncheckedFloat(Unchecked, float):
+    """An `Unchecked` scalar."""
+
+    def __truediv__(self, other: Any) -> Any:
+        # A factory may damp a rate before it hands it to another.
+        return UncheckedFloat(float(self) / other) if type(other) is float else float(self) / other
+
+
+class UncheckedArray(Unchecked, np.ndarray):
+    """An `Unchecked` array."""
 
 
 @contextlib.contextmanager
@@ -40,7 +71,7 @@ def blaming(name: str) -> Iterator[None]:
 def require_state(state: Any, kind: type[Any]) -> None:
     """Refuse a state without the fields of `kind`. Its class may be another library's."""
     if not all(field in getattr(state, "_fields", ()) for field in kind._fields):
-        raise Refusal(
+        raise WrongObject(
             f"`state` should be a {kind.__name__}{kind._fields}, but is a {type(state).__name__}. "
             "Call `update(grads, state, params)` with the state from this transformation's `init`."
         )
@@ -51,7 +82,7 @@ def require_parts(state: Any, count: int) -> None:
     is_sequence = isinstance(state, tuple | list)
     if not is_sequence or len(state) != count:
         found = f"{len(state)} parts" if is_sequence else f"type {type(state).__name__}"
-        raise Refusal(
+        raise WrongObject(
             f"has {count} stages, but `state` has {found}. Call `update(grads, state, params)` "
             "with the state from this transformation's `init`."
         )
@@ -60,16 +91,21 @@ def require_parts(state: Any, count: int) -> None:
 def require_keys(state: Any, keys: Iterable[Any]) -> None:
     """Refuse a state that is not a dictionary with exactly these keys."""
     if not isinstance(state, Mapping) or set(state) != set(keys):
-        raise Refusal(
+        raise WrongKeys(
             f"`state` should have the parts {list(keys)}. Pass the state from this "
             "transformation's `init`."
         )
 
 
-def require(condition: Any, reason: str) -> None:
+def require(condition: Any, reason: str, error: type[Refusal] = Refusal) -> None:
     """Refuse unless `condition` holds everywhere. A traced condition cannot be known, so passes."""
     if not isinstance(condition, jax.core.Tracer) and not np.all(np.asarray(condition)):
-        raise Refusal(reason)
+        raise error(reason)
+
+
+def require_within(value: Any, low: float, high: float, reason: str) -> None:
+    """Refuse a number outside `[low, high]`, unless it is `Unchecked`."""
+    require(isinstance(value, Unchecked) or (value >= low) & (value <= high), reason)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +178,7 @@ def argument_check(name: str, hint: Any) -> Callable[[Any], None] | None:
             return value in words
         if callable(value):
             return Callable in options
-        if isinstance(value, jax.core.Tracer):
+        if isinstance(value, jax.core.Tracer | Unchecked):
             return bool(domains)
         if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array):
             return False
@@ -150,6 +186,6 @@ def argument_check(name: str, hint: Any) -> Callable[[Any], None] | None:
 
     def check(value: Any) -> None:
         if not accepts(value):
-            raise Refusal(f"`{name}` must be {' or '.join(expected)}, but is {value!r}.")
+            raise WrongType(f"`{name}` must be {' or '.join(expected)}, but is {value!r}.")
 
     return check

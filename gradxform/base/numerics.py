@@ -110,9 +110,12 @@ def moving_average(old: Array, new: Array, decay: Scalar) -> Array:
 
 def average_weight(decay: Scalar, count: Any) -> Array:
     """`1 - decay^count`: the total weight of a moving average that started from zero."""
-    shortfall = jnp.asarray(decay - 1.0, float)
+    shortfall = jnp.asarray(abs(decay) - 1.0, float)
     log_decay = jnp.log1p(jnp.maximum(shortfall, jnp.finfo(shortfall.dtype).epsneg - 1))
-    return -jnp.expm1(count * log_decay)
+    weight = -jnp.expm1(count * log_decay)
+    if isinstance(decay, float) and decay >= 0:
+        return weight
+    return jnp.where((decay < 0) & (count % 2 == 1), 2 - weight, weight)
 
 
 def debiased(average: Array, decay: Scalar, t: Any) -> Array:
@@ -174,7 +177,7 @@ def safe_increment(count: Any) -> Array:
     """`count + 1`, stopping at the largest value of its dtype instead of wrapping around."""
     count = jnp.asarray(count)
     limits = jnp.finfo(count.dtype) if is_inexact(count) else jnp.iinfo(count.dtype)
-    return count + (count < limits.max).astype(count.dtype)
+    return count + (count < np.array(limits.max, count.dtype)).astype(count.dtype)
 
 
 def value_at(hyperparameter: Scalar | Schedule, count: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from gradxform.base.boxes import bare
-from gradxform.base.checks import Refusal
+from gradxform.base.checks import Refusal, WrongType
 from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
 from gradxform.base.types import OneLeaf, Tree
 
@@ -103,7 +103,7 @@ def is_trained(gradient: Any, param: Any) -> bool:
 def require_params(params: Tree) -> Tree:
     """Refuse a call that left `params` out."""
     if params is None:
-        raise Refusal("needs the parameters: call `update(grads, state, params)`.")
+        raise WrongType("needs the parameters: call `update(grads, state, params)`.")
     return params
 
 
@@ -111,7 +111,7 @@ def require_shape(gradient: Any, other: Any, name: str) -> None:
     """Refuse a gradient whose shape is not that of `other`."""
     found = f"shape {shape_of(other)}" if is_numeric(other) else f"a {type(other).__name__}"
     if found != f"shape {shape_of(gradient)}":
-        raise Refusal(
+        raise WrongType(
             f"the shape is {shape_of(gradient)}, but {name} has {found}. Pass one gradient per "
             "parameter, of its shape; average over any batch axis first."
         )

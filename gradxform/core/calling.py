@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal
+from gradxform.base.checks import WrongObject
 from gradxform.base.compiling import is_compiling
 from gradxform.base.numerics import is_narrow
 from gradxform.base.settings import settings, using
@@ -29,7 +29,9 @@ def as_stage(pair: Any) -> Stage:
     if isinstance(halves, tuple) and len(halves) == 2 and all(map(callable, halves)):
         return Stage(*halves)
     hint = f" Call it: `{pair.__name__}(...)`." if inspect.isfunction(pair) else ""
-    raise Refusal(f"expected a transformation with `init` and `update`, but got {pair!r}.{hint}")
+    raise WrongObject(
+        f"expected a transformation with `init` and `update`, but got {pair!r}.{hint}"
+    )
 
 
 def call(tx: Stage, updates: Tree, state: Any, params: Tree, extra: Any) -> tuple[Tree, Any]:

@@ -42,6 +42,12 @@ def _normalise(leaf: Any) -> Any:
     return leaf
 
 
+def _as_float(value: Any) -> Any:
+    """A float for a known scalar, since `nnx.Optimizer` refuses a `tx` that holds an array."""
+    is_known = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return value.item() if is_known and not value.ndim and is_inexact(value) else value
+
+
 class _Label(float):
     """A float in a mask or among labels, which must stay static."""
 
@@ -57,6 +63,11 @@ def flattenable(value: Any) -> Any:
     if type(value) is dict and {type(key) for key in value} not in ({str}, {int}, {bool}, set()):
         return collections.OrderedDict(value)
     return value
+
+
+def _is_closed(node: Any) -> bool:
+    """Whether `node` hides its arrays from tree functions, and shows them once it is `opened()`."""
+    return hasattr(type(node), "opened")
 
 
 def _is_child(leaf: Any) -> bool:
@@ -91,7 +102,12 @@ class Recipe:
     @classmethod
     def of(cls, factory: Callable[..., Any], arguments: dict[str, Any]) -> Self:
         """Record a call, given the value of every parameter of `factory`."""
-        leaves, structure = jax.tree.flatten(tuple(map(flattenable, arguments.values())))
+        leaves, structure = jax.tree.flatten(
+            tuple(map(flattenable, arguments.values())), _is_closed
+        )
+        if any(map(_is_closed, leaves)):
+            opened = structure.unflatten(x.opened() if _is_closed(x) else x for x in leaves)
+            leaves, structure = jax.tree.flatten(opened)
         return cls._split(factory, structure, [_normalise(leaf) for leaf in leaves], _is_child)
 
     @classmethod
@@ -215,6 +231,7 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
             for name, value in call.arguments.items():
                 if check := checks.get(name):
                     check(value)
+                    call.arguments[name] = _as_float(value)
                 if hints.get(name) == Mask:
                     call.arguments[name] = jax.tree.map(_as_label, value)
         recipe = kind.of(record, call.arguments)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import Refusal
+from gradxform.base.checks import Refusal, WrongType
 from gradxform.base.numerics import (
     bounded,
     cast,
@@ -145,7 +145,7 @@ def _at_precision(dtype: Any, x: Any) -> Any:
 
 def missing_argument(name: str) -> Refusal:
     """The refusal of a call that lacks an extra argument."""
-    return Refusal(
+    return WrongType(
         f"needs `{name}`: call `update(grads, state, params, {name}=...)`. Inside one of Optax's "
         "wrappers, which drop extra arguments for other libraries, use `to_optax(tx)`."
     )

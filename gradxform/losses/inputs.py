@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import Refusal
+from gradxform.base.checks import Refusal, WrongType
 from gradxform.base.numerics import cast, dtype_of, working_dtype
 from gradxform.base.types import Array
 
@@ -24,7 +24,7 @@ def floats(*arrays: Any) -> list[Array]:
     given = [jnp.asarray(x) for x in arrays]
     dtype = working_dtype(*([x for x in given if not x.weak_type] or given))
     if any(map(jnp.iscomplexobj, given)):
-        raise Refusal("losses take real arrays. Pass the real and imaginary parts separately.")
+        raise WrongType("losses take real arrays. Pass the real and imaginary parts separately.")
     return [cast(x, dtype) for x in given]
 
 
@@ -46,7 +46,7 @@ def common_shape(a: Shape, b: Shape, name: str, *, pairwise: bool = False) -> Sh
     try:
         shape = np.broadcast_shapes(a, b)
     except ValueError:
-        raise Refusal(f"`{name}` has shape {b}, which does not fit {a}.") from None
+        raise WrongType(f"`{name}` has shape {b}, which does not fit {a}.") from None
     is_stray = len(a) != len(b) and [n for n in a if n != 1] == [n for n in b if n != 1]
     if is_stray and not pairwise and math.prod(shape) > math.prod(a):
         raise Refusal(
@@ -71,7 +71,7 @@ def vectors(x: Any, y: Any, name: str, axis: Axis, *, pairwise: bool) -> tuple[A
     for one in axes_of(axis, len(shape)):
         sizes = {v.shape[one - len(shape)] for v in (x, y) if v.ndim >= len(shape) - one}
         if len(sizes) > 1:
-            raise Refusal(
+            raise WrongType(
                 f"`{name}` has shape {y.shape}, but needs the length of {x.shape} along axis "
                 f"{one}. If it holds class indices, encode them with `jax.nn.one_hot`."
             )
@@ -101,7 +101,7 @@ def integers(labels: Any) -> Array:
     """Class indices, wide enough to compare with any number of classes."""
     labels = jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise Refusal(f"`labels` must be integer class indices, but has dtype {labels.dtype}.")
+        raise WrongType(f"`labels` must be integer class indices, but has dtype {labels.dtype}.")
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
 
 

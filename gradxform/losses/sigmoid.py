@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.base.checks import require
+from gradxform.base.checks import require_within
 from gradxform.base.types import Array, Scalar
 from gradxform.losses.inputs import elementwise, like, weighted
 
@@ -27,7 +27,7 @@ def sigmoid_focal_loss(
 
     Lin et al., "Focal loss for dense object detection", 2017.
     """
-    require(gamma >= 0, "`gamma` must be >= 0.")
+    require_within(gamma, 0, jnp.inf, "`gamma` must be >= 0.")
     x, y = elementwise(logits, labels, "labels")
     entropy, gamma = sigmoid_binary_cross_entropy(x, y), like(gamma, x)
     miss = y * jax.nn.sigmoid(-x) + (1 - y) * jax.nn.sigmoid(x)
@@ -36,6 +36,6 @@ def sigmoid_focal_loss(
     loss = jnp.where(jnp.isinf(entropy), 1, focus) * entropy
     if alpha is None:
         return loss
-    require((alpha >= 0) & (alpha <= 1), "`alpha` must be in [0, 1], or None for no weighting.")
+    require_within(alpha, 0, 1, "`alpha` must be in [0, 1], or None for no weighting.")
     alpha = like(alpha, x)
     return weighted(alpha * y + (1 - alpha) * (1 - y), loss)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.base.checks import Refusal, require
+from gradxform.base.checks import Refusal, require_within
 from gradxform.base.types import Array
 from gradxform.losses.inputs import (
     Axis,
@@ -172,7 +172,7 @@ def smooth_labels(
 
     Szegedy et al., "Rethinking the Inception architecture for computer vision", 2016.
     """
-    require((alpha >= 0) & (alpha <= 1), "`alpha` must be in [0, 1].")  # type: ignore[operator]
+    require_within(alpha, 0, 1, "`alpha` must be in [0, 1].")
     y, alpha = elementwise(labels, alpha, "alpha")
     share = included(where, jnp.ones_like(y))
     return (1 - alpha) * y + alpha * share / jnp.maximum(share.sum(axis, keepdims=True), 1)

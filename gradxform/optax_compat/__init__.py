@@ -4,7 +4,6 @@ from gradxform import (
     EmptyState,
     GradientTransformation,
     LookaheadParams,
-    MultiSteps,
     Schedule,
     adabelief,
     adadelta,
@@ -19,7 +18,6 @@ from gradxform import (
     amsgrad,
     apply_every,
     apply_if_finite,
-    apply_updates,
     centralize,
     chain,
     clip,
@@ -29,24 +27,17 @@ from gradxform import (
     conditionally_transform,
     constant_schedule,
     cosine_decay_schedule,
-    cosine_onecycle_schedule,
     ema,
-    exponential_decay,
     flatten,
     freeze,
     fromage,
     global_norm,
     identity,
-    incremental_update,
     init_empty_state,
-    inject_hyperparams,
-    join_schedules,
     keep_params_nonnegative,
     lamb,
     lars,
     lbfgs,
-    linear_onecycle_schedule,
-    linear_schedule,
     lion,
     lookahead,
     masked,
@@ -69,7 +60,6 @@ from gradxform import (
     piecewise_constant_schedule,
     piecewise_interpolate_schedule,
     polyak_sgd,
-    polynomial_schedule,
     power_iteration,
     radam,
     rprop,
@@ -106,7 +96,6 @@ from gradxform import (
     selective_transform,
     set_to_zero,
     sgd,
-    sgdr_schedule,
     sign_sgd,
     signum,
     skip_large_updates,
@@ -118,8 +107,6 @@ from gradxform import (
     trace,
     value_and_grad_from_state,
     warmup_constant_schedule,
-    warmup_cosine_decay_schedule,
-    warmup_exponential_decay_schedule,
     with_extra_args_support,
     yogi,
     zero_nans,
@@ -139,8 +126,6 @@ from gradxform.losses import (
     ntxent,
     safe_softmax_cross_entropy,
     sigmoid_binary_cross_entropy,
-    sigmoid_focal_loss,
-    smooth_labels,
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
     squared_error,
@@ -155,6 +140,7 @@ from gradxform.optax_compat import (
     tree,
     tree_utils,
 )
+from gradxform.optax_compat.accepting import relax_factories
 from gradxform.optax_compat.aliases import (
     AdaptiveGradClipState,
     AddDecayedWeightsState,
@@ -191,6 +177,25 @@ from gradxform.optax_compat.defaults import (
     scale_by_rms,
     scale_by_rss,
     scale_by_stddev,
+)
+from gradxform.optax_compat.functions import (
+    apply_updates,
+    incremental_update,
+    inject_hyperparams,
+    sigmoid_focal_loss,
+    smooth_labels,
+)
+from gradxform.optax_compat.multi_steps import MultiSteps
+from gradxform.optax_compat.schedules import (
+    cosine_onecycle_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_onecycle_schedule,
+    linear_schedule,
+    polynomial_schedule,
+    sgdr_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_exponential_decay_schedule,
 )
 from gradxform.optimizers.adaptive.adabelief import ScaleByBeliefState
 from gradxform.optimizers.adaptive.adadelta import ScaleByAdaDeltaState
@@ -454,3 +459,5 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+relax_factories(globals())

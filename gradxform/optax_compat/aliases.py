@@ -16,8 +16,8 @@ from gradxform.base.types import (
     Tree,
 )
 from gradxform.losses import generalized_kl_divergence
+from gradxform.optax_compat.functions import inject_hyperparams
 from gradxform.tree import map_params, norm
-from gradxform.wrappers.inject import inject_hyperparams
 from gradxform.wrappers.masks import PartitionState, partition
 
 ArrayTree: TypeAlias = chex.ArrayTree

@@ -32,6 +32,7 @@ from gradxform import (
     sophia,
     split_real_and_imaginary,
 )
+from gradxform.optax_compat.accepting import relax_factories
 from gradxform.optax_compat.defaults import (
     differentially_private_aggregate,
     dpsgd,
@@ -119,3 +120,5 @@ __all__ = [
     "sophia",
     "split_real_and_imaginary",
 ]
+
+relax_factories(globals())

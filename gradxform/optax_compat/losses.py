@@ -25,8 +25,6 @@ from gradxform.losses import (
     ranking_softmax_loss,
     safe_softmax_cross_entropy,
     sigmoid_binary_cross_entropy,
-    sigmoid_focal_loss,
-    smooth_labels,
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
     sparsemax_loss,
@@ -34,6 +32,7 @@ from gradxform.losses import (
     triplet_margin_loss,
 )
 from gradxform.optax_compat.aliases import convex_kl_divergence
+from gradxform.optax_compat.functions import sigmoid_focal_loss, smooth_labels
 
 __all__ = [
     "binary_dice_loss",

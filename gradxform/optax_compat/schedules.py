@@ -4,21 +4,24 @@ from gradxform import (
     Schedule,
     constant_schedule,
     cosine_decay_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
+    warmup_constant_schedule,
+)
+from gradxform.optax_compat.accepting import relax_factories
+from gradxform.optax_compat.aliases import InjectHyperparamsState, inject_stateful_hyperparams
+from gradxform.optax_compat.edge_schedules import (
     cosine_onecycle_schedule,
     exponential_decay,
-    inject_hyperparams,
     join_schedules,
     linear_onecycle_schedule,
     linear_schedule,
-    piecewise_constant_schedule,
-    piecewise_interpolate_schedule,
     polynomial_schedule,
     sgdr_schedule,
-    warmup_constant_schedule,
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
 )
-from gradxform.optax_compat.aliases import InjectHyperparamsState, inject_stateful_hyperparams
+from gradxform.optax_compat.functions import inject_hyperparams
 from gradxform.wrappers.inject import InjectStatefulHyperparamsState
 from gradxform.wrappers.injectable import StatefulSchedule, WrappedSchedule
 
@@ -45,3 +48,5 @@ __all__ = [
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",
 ]
+
+relax_factories(globals())

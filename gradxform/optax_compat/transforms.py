@@ -1,7 +1,6 @@
 """What Optax has in `optax.transforms`."""
 
 from gradxform import (
-    MultiSteps,
     adaptive_grad_clip,
     add_decayed_weights,
     apply_if_finite,
@@ -29,8 +28,10 @@ from gradxform import (
     trace,
     zero_nans,
 )
+from gradxform.optax_compat.accepting import relax_factories
 from gradxform.optax_compat.aliases import NonNegativeParamsState
 from gradxform.optax_compat.defaults import add_noise
+from gradxform.optax_compat.multi_steps import MultiSteps
 from gradxform.optimizers.descent.noise import AddNoiseState
 from gradxform.optimizers.descent.sgd import TraceState
 from gradxform.transforms.averaging import EmaState
@@ -94,3 +95,5 @@ __all__ = [
     "unitwise_norm",
     "zero_nans",
 ]
+
+relax_factories(globals())

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.base.checks import Finite, Rate, require
+from gradxform.base.checks import Finite, Rate, WrongType, require
 from gradxform.base.compiling import evaluating_now
 from gradxform.base.types import GradientTransformation, Scalar, Schedule, Tree
 from gradxform.core.chain import identity
@@ -49,7 +49,11 @@ def _role_of(factors: Any) -> Role | None:
 @transformation
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply the updates by `step_size_fn(count)`, where `count` starts at 0."""
-    require(callable(step_size_fn), "`step_size_fn` must be a schedule; for a number, use `scale`.")
+    require(
+        callable(step_size_fn),
+        "`step_size_fn` must be a schedule; for a number, use `scale`.",
+        WrongType,
+    )
 
     def roles(params: Tree) -> dict[str, LeafRole]:
         with evaluating_now():

@@ -16,6 +16,10 @@ from gradxform.storage.sparse import densified, is_sparse, stored_values
 from gradxform.tree.leafwise import unwrap_random_key_data
 
 
+class _WrongShape(Refusal, AssertionError):
+    """Also an `AssertionError`, as in Optax."""
+
+
 def _has_value(leaf: Any) -> bool:
     """All but `None`, keys, and the `float0` gradients of integers."""
     return leaf is not None and (
@@ -78,7 +82,7 @@ def vdot(tree_x: Tree, tree_y: Tree) -> Array:
         if _has_value(x) and _has_value(y):
             if shape_of(x) != shape_of(y):
                 reason = f"the shape is {shape_of(x)}, but `tree_y` has {shape_of(y)}."
-                raise Refusal(reason).at(leaves.label(index))
+                raise _WrongShape(reason).at(leaves.label(index))
             x, y = _floats(_in_common(x, y))
             products.append(x.conj() * y)
     return sum(products)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import blaming, require, require_state
+from gradxform.base.checks import WrongKeys, blaming, require, require_state
 from gradxform.base.numerics import (
     is_inexact,
     real_dtype,
@@ -17,6 +17,7 @@ from gradxform.base.numerics import (
     working_dtype,
     zero_count,
 )
+from gradxform.base.trees import has_narrow_leaves
 from gradxform.base.types import Array, GradientTransformation, Tree
 from gradxform.core.branching import either, where_open
 from gradxform.core.pair import stage, transformation
@@ -109,10 +110,16 @@ def _inject(*calls: Call) -> GradientTransformation:
         require_state(state, InjectStatefulHyperparamsState)
         _require_names(state, call, schedules)
         states = dict(state.hyperparams_states)
-        values = {name: state.hyperparams[name] for name in given}
-        values = stored(values, updates if params is None else params)
+        held = {name: state.hyperparams[name] for name in given}
+        values = stored(held, updates if params is None else params)
+        # Optax stores half precision for such parameters, and integers. Its state must stay so.
+        values |= {name: x for name, x in held.items() if has_narrow_leaves(x)}
+        whole = {name: x for name, x in held.items() if _are_whole(x, given[name])}
         for name, schedule in schedules.items():
-            values[name] = jnp.array(schedule(states[name], **extra), values[name].dtype)
+            value = schedule(states[name], **extra)
+            if _are_whole(held[name], value):
+                whole[name] = jnp.array(value, held[name].dtype)
+            values[name] = jnp.array(value, values[name].dtype)
             states[name] = schedule.update(states[name], **extra)
 
         def run(exact: dict[str, float]) -> tuple[Tree, Any]:
@@ -125,7 +132,7 @@ def _inject(*calls: Call) -> GradientTransformation:
             result, inner_state = either(is_unedited, lambda: run(exact), lambda: run({}))
         else:
             result, inner_state = run({})
-        own = safe_increment(state.count), {**state.hyperparams, **values}, states
+        own = safe_increment(state.count), {**state.hyperparams, **values, **whole}, states
         old = state.count, dict(state.hyperparams), dict(state.hyperparams_states)
         return result, InjectStatefulHyperparamsState._make(
             [*where_open(only_if, own, old), inner_state]
@@ -149,6 +156,12 @@ def _stored(value: Any, dtype: Any, default: Any) -> Array:
     if is_typed or jnp.iscomplexobj(value):
         default = working_dtype(value)
     return jnp.array(value, default if dtype is None or jnp.iscomplexobj(value) else dtype)
+
+
+def _are_whole(held: Any, given: Any) -> bool:
+    """Whether the state holds an integer array for what was given as an integer."""
+    is_array = hasattr(held, "dtype")
+    return is_array and not (is_inexact(held) or is_inexact(given) or callable(given))
 
 
 def _loses_digits(value: Any, dtype: Any) -> bool:
@@ -177,9 +190,11 @@ def _require_names(state: Any, call: Call, schedules: dict[str, Any]) -> None:
         set(state.hyperparams) - carried <= set(call.injected) <= set(state.hyperparams),
         f"`state.hyperparams` has {sorted(state.hyperparams)}, but the hyperparameters are "
         f"{sorted(call.injected)}. Edit only the entries that `init` made.",
+        WrongKeys,
     )
     require(
         set(schedules) <= set(state.hyperparams_states),
         f"{sorted(schedules)} are scheduled, but `state.hyperparams_states` has only "
         f"{sorted(state.hyperparams_states)}. Use the state from this transformation's `init`.",
+        WrongKeys,
     )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import require
+from gradxform.base.checks import WrongType, require
 from gradxform.base.numerics import dtype_of, is_inexact, safe_increment, zero_count
 from gradxform.base.trees import is_numeric
 from gradxform.base.types import Array, GradientTransformation, Schedule
@@ -150,6 +150,7 @@ def static_names(factory: Any, static_args: Any) -> tuple[str, ...]:
         callable(factory) and not hasattr(factory, "update"),
         f"expected a function that makes a transformation, but got {factory!r}. "
         "Write `inject_hyperparams(adam)(1e-3)`.",
+        WrongType,
     )
     names = tuple(sorted({static_args} if isinstance(static_args, str) else set(static_args)))
     parameters = inspect.signature(factory).parameters

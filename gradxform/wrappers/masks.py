@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,9 +40,19 @@ class PartitionState(NamedTuple):
     inner_states: Mapping[Hashable, Any]
 
 
-def _select(mask: Tree, tree: Tree) -> Tree:
+def _hole_in(state: Any) -> Any:
+    """The `MaskedNode` that `state` was made with, which is Optax's if Optax made it."""
+
+    def is_hole(node: Any) -> bool:
+        return type(node).__name__ == "MaskedNode"
+
+    kinds = {type(node) for node in jax.tree.leaves(state, is_hole) if is_hole(node)}
+    return kinds.pop()() if len(kinds) == 1 else MaskedNode()
+
+
+def _select(mask: Tree, tree: Tree, hole: Any) -> Tree:
     def select(keep: bool | None, subtree: Tree) -> Tree:
-        return None if keep is None else subtree if keep else MaskedNode()
+        return None if keep is None else subtree if keep else hole
 
     return None if tree is None else map_labelled(select, mask, tree)
 
@@ -49,7 +60,7 @@ def _select(mask: Tree, tree: Tree) -> Tree:
 def selected(mask: Mask, params: Tree) -> Tree:
     """The parameters, with a `MaskedNode` for whatever `mask` leaves out."""
     params = gradient_point(params)
-    return _select(resolve_mask(mask, params), params)
+    return _select(resolve_mask(mask, params), params, MaskedNode())
 
 
 def _merge(keep: bool | None, old: Tree, new: Tree) -> Tree:
@@ -89,15 +100,16 @@ def masked(
             return updates, MaskedState(inner_state)
         model = updates if params is None else params
         keep = resolve_mask(mask, model)
+        select = functools.partial(_select, keep, hole=_hole_in(state))
         if mask_compatible_extra_args:
             structure = structure_of(updates, is_leaf)
             extra = {
-                name: _select(keep, value) if structure_of(value, is_leaf) == structure else value
+                name: select(value) if structure_of(value, is_leaf) == structure else value
                 for name, value in extra.items()
             }
         with showing_part_of(model):
             changed, inner_state = inner.update(
-                _select(keep, updates), state.inner_state, _select(keep, params), **extra
+                select(updates), state.inner_state, select(params), **extra
             )
         return map_labelled(_merge, keep, updates, changed), MaskedState(inner_state)
 

@@ -15,6 +15,7 @@ from gradxform.extend import (
     Scalar,
     Slot,
     Tree,
+    WrongType,
     cast,
     checked_updates,
     dtype_of,
@@ -119,7 +120,7 @@ def _require_callable(value_fn: Any, extra: dict[str, Any]) -> None:
     try:
         inspect.signature(value_fn, follow_wrapped=False).bind(None, **extra)
     except TypeError as error:
-        raise Refusal(
+        raise WrongType(
             f"cannot call `value_fn(params, **extra)` with the extra arguments {list(extra)}: "
             f"{error}. Pass `update` exactly the keywords that `value_fn` takes."
         ) from None
