@@ -20,14 +20,14 @@ def _negative(x: Any) -> Any:
 # What an argument may be, beyond the range that the main namespace allows. A name stands for that
 # argument of every factory, and `factory.name` for that of one, with or without `scale_by_`.
 _WIDER_RANGES: list[tuple[str, Callable[[Any], Any]]] = [
-    ("learning_rate adam_learning_rate scaling scale alpha trust_coefficient", _negative),
+    ("learning_rate adam_learning_rate scaling scale ademamix.alpha trust_coefficient", _negative),
     ("weight_decay weight_decay_rate adam_weight_decay slow_step_size", _negative),
     ("min_norm min_scale min_step_size max_consecutive_errors", _negative),
-    ("add_noise.gamma noisy_sgd.gamma patience cooldown", _negative),
+    ("add_noise.gamma noisy_sgd.gamma", _negative),
     ("b1 adam_b1 beta momentum trace.decay ema.decay", lambda x: (x > -1) & (x < 0)),
     ("slow_step_size trace.decay momentum", lambda x: np.isfinite(x) & (x > 1)),
     ("trust_coefficient clipping_threshold clip_threshold consistent_rms", lambda x: x == 0),
-    ("adopt.eps sophia.eps cocob.alpha eta_minus smooth_beta max_learning_rate", lambda x: x == 0),
+    ("adopt.eps sophia.eps eta_minus smooth_beta max_learning_rate", lambda x: x == 0),
     ("increase_factor decrease_factor eta_plus", lambda x: (x > 0) & (x <= 1)),
     ("constant_schedule.value", np.isinf),
 ]
@@ -39,47 +39,14 @@ _UNCORRECTED = (
     "stddev.decay"
 )
 
-# What `None` means in Optax. With no learning rate, a later stage scales and negates.
-_NONE_MEANS = {"rprop.min_step_size": 0.0, "rprop.max_step_size": np.inf, "polyak_sgd.scaling": 1.0}
-_NONE_MEANS |= {"cocob.learning_rate": 1.0} | {
-    f"{factory}.learning_rate": -1.0
-    for factory in [
-        "acprop",
-        "adabelief",
-        "adadelta",
-        "adagrad",
-        "adam",
-        "adamax",
-        "adamaxw",
-        "adamw",
-        "adan",
-        "ademamix",
-        "adopt",
-        "amsgrad",
-        "dog",
-        "dowg",
-        "dpsgd",
-        "galore",
-        "lamb",
-        "lars",
-        "lion",
-        "muon",
-        "nadam",
-        "nadamw",
-        "noisy_sgd",
-        "novograd",
-        "optimistic_adam_v2",
-        "optimistic_gradient_descent",
-        "radam",
-        "rmsprop",
-        "sgd",
-        "sign_sgd",
-        "signum",
-        "simplified_ademamix",
-        "sophia",
-        "yogi",
-    ]
-}
+# Without a learning rate these neither scale nor negate, and leave that to a later stage.
+_RATE_IS_OPTIONAL = (
+    "acprop adabelief adadelta adagrad adam adamax adamaxw adamw adan ademamix adopt amsgrad cocob "
+    "dog dowg dpsgd galore lamb lars lion muon nadam nadamw noisy_sgd novograd optimistic_adam_v2 "
+    "optimistic_gradient_descent radam rmsprop sgd sign_sgd signum simplified_ademamix sophia yogi"
+)
+_NONE_MEANS = {f"{factory}.learning_rate": -1.0 for factory in _RATE_IS_OPTIONAL.split()}
+_NONE_MEANS |= {"rprop.min_step_size": 0, "rprop.max_step_size": np.inf, "polyak_sgd.scaling": 1}
 
 
 def known(value: Any) -> Any:
