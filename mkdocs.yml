@@ -14,6 +14,7 @@ nav:
       - Compressed state: compressed-state.md
       - Sparse rows: sparse-rows.md
       - Scaling out: scaling-out.md
+      - Resuming: resuming.md
       - The lab: lab.md
   - Inside:
       - Performance: performance.md

@@ -13,7 +13,7 @@ from gradxform.base.numerics import (
     square,
 )
 from gradxform.base.types import EmptyState, GradientTransformation, Schedule
-from gradxform.convert import convert_state
+from gradxform.convert import Conversion, convert_state
 from gradxform.core.applying import apply_updates
 from gradxform.core.chain import chain, identity, init_empty_state, named_chain
 from gradxform.core.lift import lift
@@ -169,6 +169,7 @@ from gradxform.wrappers.masks import masked, partition
 
 __all__ = [
     "AllLeaves",
+    "Conversion",
     "Count",
     "Decay",
     "EmptyState",

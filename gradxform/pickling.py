@@ -4,6 +4,8 @@ import sys
 import types
 from typing import Any
 
+from gradxform.optimizers.adaptive.adopt import _fourth_root
+
 # The modules that pickles of state format 1 name, by folder. Such state must always open.
 _FORMAT_1 = {
     "core": "applying blocks sparse types",
@@ -20,7 +22,7 @@ _FORMAT_1 = {
 
 def publish(*modules: types.ModuleType) -> None:
     """Make new pickles name each export by its module here, and let those of format 1 find it."""
-    exports: dict[str, Any] = {}
+    exports: dict[str, Any] = {"_fourth_root": _fourth_root}  # A default argument of `adopt`.
     for module in modules:
         for name in module.__all__:
             value = exports[name] = getattr(module, name)

@@ -9,7 +9,8 @@ class Settings(NamedTuple):
     """The settings in force while a transformation is traced.
 
     Attributes:
-        packs: Whether elementwise rules see small leaves as one vector (`flatten`).
+        packs: Whether elementwise rules see small leaves as one vector (`flatten`). `False`
+            overrules any `flatten` further in.
         storage: The dtype that new slots are compressed to (`compress_state`).
         shards: The mesh axes that split the model, whose leaves then look whole (`sharded`).
         model: The whole model, for a stage that a mask shows only some of its leaves.
@@ -19,7 +20,7 @@ class Settings(NamedTuple):
         rewrites: Whether traces may be rewritten for speed (`without_rewrites`).
     """
 
-    packs: bool = False
+    packs: bool | None = None
     storage: Any = None
     shards: frozenset[str] | None = None
     model: Any = None

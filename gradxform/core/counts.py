@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradxform.base.numerics import zero_count
 from gradxform.base.rounding import Noise
 from gradxform.base.trees import is_named_tuple, states_in
-from gradxform.base.types import Array, EmptyState
+from gradxform.base.types import Array
 from gradxform.core.branching import where_open
 
 
@@ -101,26 +101,6 @@ def step_noise(state: Any, is_stratified: bool = True) -> Noise | None:
     if is_stratified:
         return Noise.stratified(latest, drift)
     return Noise.fresh(latest.astype(jnp.uint32) + (drift << 20))
-
-
-def with_rounding_of(model: Any, state: Any, count: Any) -> Any:
-    """`state`, with `count` in each of these counts that `model` has and it lacks."""
-    if isinstance(model, RoundingState):
-        return state if isinstance(state, RoundingState) else RoundingState(count)
-    if isinstance(model, RoundingScheduleState):
-        return RoundingScheduleState(state.count, getattr(state, "rounding", RoundingState(count)))
-    if isinstance(model, CountedState) != isinstance(state, CountedState):
-        return CountedState(count, state) if isinstance(model, CountedState) else state.inner_state
-    if not isinstance(model, tuple | dict) or not isinstance(state, tuple | dict):
-        return state
-    if isinstance(model, dict) and isinstance(state, dict):
-        return type(state)({k: with_rounding_of(model.get(k), v, count) for k, v in state.items()})
-    if type(model) is tuple and hasattr(state, "_fields"):  # An optimizer that is not a chain.
-        state = (state, EmptyState())
-    parts = [with_rounding_of(a, b, count) for a, b in zip(model, state, strict=False)]
-    if len(model) != len(state):
-        return state
-    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)
 
 
 def own_state(state: Any) -> Any:

@@ -158,9 +158,6 @@ def load(held: Any) -> Array:
     return decode(held) if is_stored_array(held) else jnp.asarray(held)
 
 
-def convert(held: Any, like: Any) -> Any:
-    """A stored array in the form of `like`, which may be abstract."""
-    if not (is_rounded(held) or is_rounded(like)):
-        return jnp.asarray(held, like.dtype)
-    value = widen(load(held))
-    return Slot().store(value, like, Noise.fresh(0).bits(value.shape, 0))
+def stored_like(value: Array, like: Any, stream: Any = 0) -> Any:
+    """`value` in the form of `like`, which may be abstract. It is for use outside a step."""
+    return Slot().store(widen(value), like, Noise.fresh(0).bits(value.shape, stream))

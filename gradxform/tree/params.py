@@ -4,16 +4,28 @@
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from gradxform.base.boxes import bare
 from gradxform.base.checks import Refusal
-from gradxform.base.trees import is_named_tuple, shape_of, structure_of
+from gradxform.base.numerics import is_inexact
+from gradxform.base.shards import spec_of, split_of
+from gradxform.base.trees import is_named_tuple, is_numeric, shape_of, structure_of
 from gradxform.base.types import Tree
-from gradxform.core.counts import with_rounding_of
+from gradxform.core.counts import is_rounding
+from gradxform.storage.blocks import Int8Blocks, as_blocks, decode
+from gradxform.storage.slots import is_stored_array, stored_like
 from gradxform.tree.lookup import nodes
+
+# The fields of `CountedState` and `CompensationState`, and which of them are copies.
+_ADDED_AROUND = {
+    ("count", "inner_state"): [False],
+    ("count", "residual", "inner_state"): [False, True],
+}
 
 
 @jax.tree_util.register_static
@@ -51,13 +63,33 @@ def _probes(*trees: Tree) -> Iterator[Tree]:
                 )
 
 
+def _with_additions(outline: Tree, state: Any) -> Tree:
+    """`outline`, with what `init` adds only for real arrays, to round them or their slots."""
+    fields, outlined = (getattr(x, "_fields", None) for x in (state, outline))
+    if isinstance(outline, bool):
+        return outline
+    if is_rounding(state):
+        return type(state)(False)
+    if fields != outlined and fields == ("count", "rounding"):
+        return type(state)(False, type(state.rounding)(False))
+    if fields != outlined and fields in _ADDED_AROUND:
+        return type(state)(*_ADDED_AROUND[fields], _with_additions(outline, state.inner_state))
+    if isinstance(state, dict) and isinstance(outline, dict):
+        return type(outline)({k: _with_additions(x, state.get(k)) for k, x in outline.items()})
+    if outlined and not fields and isinstance(state, tuple) and state and is_rounding(state[-1]):
+        return _with_additions((outline, ()), state)  # An optimizer that is not a chain.
+    if isinstance(state, tuple) and isinstance(outline, tuple) and len(state) == len(outline):
+        return getattr(outline, "_make", tuple)(map(_with_additions, outline, state))
+    return outline
+
+
 def _outline(init: Callable[[Tree], Any], state: Any, rest: tuple[Tree, ...]) -> Tree:
     """A prefix of `state`: true at each copy of the parameters, and false at other leaves."""
     errors = []
     for probe in _probes(state, *rest):
         try:
             outline = jax.tree.map(_is_copy, init(probe), is_leaf=_is_copy)
-            outline = with_rounding_of(state, outline, False)
+            outline = _with_additions(outline, state)
             structure_of(outline).flatten_up_to(state)
             return outline
         except Exception as error:  # A mask function may fail in any way on a wrong guess.
@@ -71,6 +103,42 @@ def _outline(init: Callable[[Tree], Any], state: Any, rest: tuple[Tree, ...]) ->
     ) from errors[0]
 
 
+def _for_scales(placement: Any, blocks: Int8Blocks) -> Any:
+    """The codes' spec or sharding for their scales, which may be too few to split as finely."""
+    if not isinstance(placement, jax.P | jax.NamedSharding):
+        return placement
+    mesh = getattr(placement, "mesh", None)
+    split = split_of(getattr(placement, "spec", placement), blocks.codes.ndim)
+
+    def fits(names: tuple[str, ...], size: int, whole: int) -> bool:
+        return size % math.prod(mesh.shape[x] for x in names) == 0 if mesh else size == whole
+
+    axes = zip(split, blocks.scales.shape, blocks.codes.shape, strict=False)
+    spec = spec_of(tuple(axis[0] if fits(*axis) else () for axis in axes))
+    return placement.update(spec=spec) if isinstance(placement, jax.NamedSharding) else spec
+
+
+def _map_blocks(f: Callable[..., Any], node: Any, others: Any) -> Any:
+    """`f` of the values that int8 blocks stand for. New values are stored in the same way."""
+    blocks, rebuild = bare(as_blocks(node)), structure_of(node).unflatten
+    if not is_numeric(blocks.codes):  # Such as a tree of specs.
+        return rebuild(f(part, *others) for part in blocks)
+    is_abstract = isinstance(blocks.codes, jax.ShapeDtypeStruct)
+    values = blocks.codes.update(dtype=jax.numpy.float32) if is_abstract else decode(blocks)
+    result = f(values, *others)
+    if isinstance(result, jax.P | jax.sharding.Sharding):
+        return rebuild([result, _for_scales(result, blocks)])
+    if not (is_inexact(result) and shape_of(result) == values.shape):
+        return result
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        return rebuild(stored_like(result, blocks))
+    shardings = result.sharding, _for_scales(result.sharding, blocks)
+    return rebuild(
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        for x, sharding in zip(blocks, shardings, strict=True)
+    )
+
+
 def map_params(
     initable: Any,
     f: Callable[..., Any],
@@ -81,6 +149,9 @@ def map_params(
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> Any:
     """Map `f` over each copy of the parameter tree in `state`, for example to give it shardings.
+
+    Of int8 state, `f` sees the float32 values. New values are rounded to int8 again, and a spec or
+    a sharding is given to both codes and scales.
 
     Args:
         initable: The transformation that made `state`, or its `init`.
@@ -94,12 +165,17 @@ def map_params(
     def stops(node: Any) -> bool:
         return is_leaf is not None and is_leaf(node)
 
+    def is_whole(node: Any) -> bool:
+        return node is None or _is_hole(node) or is_stored_array(as_blocks(node)) or stops(node)
+
     def on_leaf(leaf: Any, *others: Any) -> Any:
-        return leaf if _is_hole(leaf) and not stops(leaf) else f(leaf, *others)
+        if stops(leaf) or not is_whole(leaf):
+            return f(leaf, *others)
+        return leaf if leaf is None or _is_hole(leaf) else _map_blocks(f, leaf, bare(others))
 
     def on_part(is_copy: bool, part: Any) -> Any:
         if is_copy:
-            return jax.tree.map(on_leaf, part, *rest, is_leaf=lambda x: _is_hole(x) or stops(x))
+            return jax.tree.map(on_leaf, part, *rest, is_leaf=is_whole)
         return part if transform_non_params is None else transform_non_params(part)
 
     return jax.tree.map(on_part, _outline(getattr(initable, "init", initable), state, rest), state)

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.checks import require
-from gradxform.base.settings import using
-from gradxform.base.types import GradientTransformation
+from gradxform.base.settings import settings, using
+from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 
 
-def _with_settings(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+def _with_settings(function: Callable[..., Any], **changes: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with using(**settings):
+        with using(**changes):
             return function(*args, **kwargs)
 
     return call
@@ -28,7 +28,12 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
     stages that take a norm per leaf, go on as they are, so the numbers do not change.
     """
     inner = stage(inner)
-    init, update = (_with_settings(half, packs=True) for half in inner)
+
+    def init(params: Tree) -> Any:
+        with using(packs=settings().packs is not False):
+            return inner.init(params)
+
+    update = _with_settings(inner.update, packs=True)
     return inner.wrapped(init, update, takes_sparse_rows=True, takes_gate=True)
 
 
