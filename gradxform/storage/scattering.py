@@ -36,7 +36,7 @@ def add_rows(table: Array, ids: Array, rows: Array) -> Array:
 
 def sum_rows(rows: Array, places: Array) -> Array:
     """As many rows again, each the sum of those whose place it is. The places need not rise."""
-    options = _index_options(rows) | {"indices_are_sorted": False}
+    options: Any = _index_options(rows) | {"indices_are_sorted": False}
     return jnp.zeros_like(rows).at[places].add(rows, mode="drop", **options)
 
 
