@@ -118,10 +118,18 @@ def average_weight(decay: Scalar, count: Any) -> Array:
     return jnp.where((decay < 0) & (count % 2 == 1), 2 - weight, weight)
 
 
+def _correction(decay: Scalar, t: Any) -> Array:
+    return 1 / average_weight(decay, t)
+
+
+# Under `jit`, all shapes of leaf share one trace of it. XLA then works it out once a step.
+_fixed_correction, _traced_correction = jax.jit(_correction, static_argnums=0), jax.jit(_correction)
+
+
 def debiased(average: Array, decay: Scalar, t: Any) -> Array:
     """`average / (1 - decay^t)`, which makes up for a moving average's start at zero."""
-    # One division a step, and a product for each entry.
-    return average * cast(1 / average_weight(decay, t), real_dtype(average.dtype))
+    correction = (_fixed_correction if isinstance(decay, float) else _traced_correction)(decay, t)
+    return average * cast(correction, real_dtype(average.dtype))
 
 
 def quotient(a: Any, b: Array) -> Array:

@@ -67,7 +67,7 @@ def numeric_gradients(updates: Tree, params: Tree) -> Tree:
 
 def has_narrow_leaves(tree: Tree) -> bool:
     """Whether any leaf is a float of fewer than 32 bits."""
-    return any(is_narrow(getattr(leaf, "dtype", np.float32)) for leaf in jax.tree.leaves(tree))
+    return any(map(is_narrow, {getattr(x, "dtype", np.float32) for x in jax.tree.leaves(tree)}))
 
 
 def gradient_point(params: Tree) -> Tree:

@@ -98,14 +98,17 @@ def begin_step(
             if rule.measures and rule.slots:
                 given["scalars"] = _after(changes, given["scalars"])
     noise, slots = None, [getattr(old, name) for name in rule.slots]
-    if any_rounded(slots) and count is not None:
-        noise = Noise.fresh(count)
-    elif any_rounded(slots):  # State from another library, or an earlier release.
-        arrays = jax.tree.leaves((slots, Leaves(stored_values(updates)).trained(None)))
-        noise = Noise.from_data(arrays)
+    if any_rounded(slots):
+        noise = _noise_without_count(slots, updates) if count is None else Noise.fresh(count)
     changes = {name: where_open(gate, x, getattr(old, name)) for name, x in changes.items()}
     keywords = {name: given[name] for name in given.keys() & rule.keywords}
     return dataclasses.replace(rule, given=keywords, noise=noise), _replaced(old, changes)
+
+
+def _noise_without_count(slots: Tree, updates: Tree) -> Noise:
+    """For state from another library or an earlier release, which may lack one."""
+    gradients = filter(is_inexact, stored_values(updates))
+    return Noise.from_data([*jax.tree.leaves(slots), *gradients])
 
 
 def _after(totals: Tree, scalars: Tree) -> Tree:

@@ -23,7 +23,7 @@ from gradxform.base.numerics import (
 )
 from gradxform.base.rounding import Noise, narrowed
 from gradxform.base.settings import settings
-from gradxform.base.trees import has_narrow_leaves, is_numeric, shape_of
+from gradxform.base.trees import is_numeric, shape_of
 from gradxform.base.types import Array, Scalar, Tree
 from gradxform.storage.blocks import Int8Blocks, as_blocks, decode, encode, filled
 
@@ -149,8 +149,11 @@ def is_rounded(held: Any) -> bool:
 
 def any_rounded(slots: Tree) -> bool:
     """Whether any array of `slots` is stored in fewer than 32 bits."""
+    dtypes = {getattr(leaf, "dtype", np.float32) for leaf in jax.tree.leaves(slots)}
+    if np.dtype(np.int16) not in dtypes:  # That of int8's scales. Most state has none.
+        return any(map(is_narrow, dtypes))
     leaves = jax.tree.leaves(slots, lambda node: is_stored_array(as_blocks(node)))
-    return has_narrow_leaves(leaves) or any(is_stored_array(as_blocks(x)) for x in leaves)
+    return any(is_rounded(as_blocks(leaf)) for leaf in leaves)
 
 
 def load(held: Any) -> Array:
