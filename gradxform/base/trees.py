@@ -43,9 +43,11 @@ def numeric_part(tree: Tree) -> Tree:
 
     Those are such as an Equinox model's activation functions.
     """
-    kinds = set(map(type, jax.tree.leaves(tree)))
-    # A traced `Ref` has the same type as a traced array.
-    if all(_is_numeric(kind) and not issubclass(kind, jax.core.Tracer) for kind in kinds):
+    leaves = jax.tree.leaves(tree)
+    kinds = set(map(type, leaves))
+    may_hide_refs = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+    has_refs = may_hide_refs and any(isinstance(leaf, jax.Ref) for leaf in leaves)
+    if all(map(_is_numeric, kinds)) and not has_refs:
         return tree
     return jax.tree.map(
         lambda x: x[...] if isinstance(x, jax.Ref) else x if is_numeric(x) else None, tree
@@ -54,7 +56,8 @@ def numeric_part(tree: Tree) -> Tree:
 
 def numeric_gradients(updates: Tree, params: Tree) -> Tree:
     """`numeric_part(updates)`. Refuses to drop anything that stands for a trained parameter."""
-    if not all_numeric(updates):
+    numeric = numeric_part(updates)
+    if numeric is not updates:
         trained = {path for path, p in jax.tree.leaves_with_path(params) if is_inexact(p)}
         for path, leaf in jax.tree.leaves_with_path(updates):
             if not (is_numeric(leaf) or isinstance(leaf, jax.Ref)) and path in trained:
@@ -62,7 +65,7 @@ def numeric_gradients(updates: Tree, params: Tree) -> Tree:
                     f"`updates{jax.tree_util.keystr(path)}` is a {type(leaf).__name__}. Pass an "
                     "array, or `None` to leave its parameter alone."
                 )
-    return numeric_part(updates)
+    return numeric
 
 
 def has_narrow_leaves(tree: Tree) -> bool:

@@ -14,7 +14,6 @@ from gradxform.base.numerics import cast, dtype_of, widen
 from gradxform.base.rounding import Noise, data_noises, round_to
 from gradxform.base.trees import (
     Leaves,
-    all_numeric,
     has_narrow_leaves,
     is_leaf,
     is_trained,
@@ -98,7 +97,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     pairs = zip(Leaves(updates).values, Leaves(values).values, strict=False) if _rounded else ()
     rounded = Places(k for k, (u, p) in enumerate(pairs) if (id(u), id(p)) in _rounded)
     added = _apply(values, updates, rounded)
-    if all_numeric(params):
+    if values is params:
         return added
     return jax.tree.map(
         lambda new, old: old if new is None else new, added, params, is_leaf=is_leaf
