@@ -6,11 +6,8 @@ from typing import Any
 
 import jax
 
-from gradxform.base.boxes import unboxed
 from gradxform.base.checks import require, require_keys, require_parts
 from gradxform.base.compiling import is_compiling
-from gradxform.base.numerics import filled_like, is_inexact
-from gradxform.base.trees import Leaves, gradient_point, is_leaf, leaf_paths
 from gradxform.base.types import EmptyState, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.roles import Yields, followed_by
@@ -34,9 +31,6 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
         # Outside a compiled call, a shared walk would run op by op; each member compiles its own.
         return is_compiling() and pair[0].traits.rules is not None
 
-    # A later stage, such as weight decay, would move what an earlier one has frozen.
-    frozen_early = _frozen(members[:-1])
-
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_parts(state, len(members))
         states: list[Any] = []
@@ -49,8 +43,6 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
             for tx, part in run:
                 updates, part = tx.update(updates, part, params, **extra)
                 states.append(part)
-        if frozen_early:
-            updates = _zeroed(updates, frozen_early(updates if params is None else params))
         return updates, tuple(states)
 
     traits = [tx.traits for tx in members]
@@ -63,7 +55,7 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
         init,
         update,
         yields=yields,
-        rules=None if frozen_early or any(each is None for each in rules) else rules,
+        rules=None if any(x.rules is None or x.frozen for x in traits) else rules,
         takes_sparse_rows=True,
         takes_gate=True,
         rereads=measures_late or any(each.rereads for each in traits),
@@ -79,19 +71,6 @@ def _frozen(members: list[Stage]) -> Callable[[Tree], set[str]] | None:
     if not functions:
         return None
     return lambda params: {path for frozen in functions for path in frozen(params)}
-
-
-def _zeroed(updates: Tree, paths: set[str]) -> Tree:
-    """`updates`, with zeros at `paths`."""
-    point = gradient_point(updates)
-    own = [path in paths for path in leaf_paths(unboxed(point), is_leaf)]
-    leaves = Leaves(updates)
-
-    def zeros(update: Any) -> Any:
-        return jax.tree.map(lambda x: filled_like(x) if is_inexact(x) else x, update)
-
-    pairs = zip(leaves.values, itertools.cycle(own))  # Once for each copy of the parameters.
-    return leaves.rebuild(zeros(update) if is_frozen else update for update, is_frozen in pairs)
 
 
 @transformation

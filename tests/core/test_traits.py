@@ -82,3 +82,8 @@ def test_any_stage_keeps_its_state_behind_a_closed_gate(tx):
     gated = jax.jit(lambda gate: gx.stage(tx).update(PARAMS, state, PARAMS, only_if=gate)[1])
     assert_close(gated(False), state, 0)
     assert_close(gated(True), tx.update(PARAMS, state, PARAMS)[1])
+
+
+def test_sam_does_not_climb_in_a_frozen_leaf():
+    frozen, trained = first(gx.sam(gx.chain(gx.freeze(FIRST), DECAYING), gx.sgd(0.5)))
+    assert (frozen[0], trained[0]) == (0, 0.5)
