@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.numerics import bounded
-from gradxform.base.shards import varying_axes
+from gradxform.base.shards import manual_axes
 from gradxform.base.types import Array
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2³² over the golden ratio: its multiples are far apart.
@@ -92,16 +92,10 @@ class Noise(NamedTuple):
 
 
 def data_noises(arrays: Sequence[Array], seed: Any = 0) -> list[Noise]:
-    """For each array, `Noise.from_data` of them all, so that a small one does not stand still.
-
-    Inside `shard_map`, only arrays that vary over the same mesh axes share it: replicas must agree.
-    """
-    axes = [varying_axes(x) for x in arrays]
-    noises = {
-        key: Noise.from_data([x for x, its in zip(arrays, axes, strict=True) if its == key], seed)
-        for key in dict.fromkeys(axes)
-    }
-    return [noises[key] for key in axes]
+    """For each array, `Noise.from_data` of them all, so that a small one does not stand still."""
+    if manual_axes():  # Replicas must agree, so cannot depend on another leaf's shard.
+        return [Noise.from_data([x], seed) for x in arrays]
+    return [Noise.from_data(arrays, seed)] * len(arrays)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

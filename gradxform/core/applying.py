@@ -80,7 +80,9 @@ def _apply(params: Tree, updates: Tree, rounded: Places) -> Tree:
         for k, pair in enumerate(zip(values, points, strict=True))
     ]
     rounded_sum = once_per_shape(_rounded_sum)
-    for (k, old), noise in zip(olds.items(), data_noises(list(olds.values())), strict=True):
+    for (k, old), noise in zip(
+        olds.items(), data_noises(list(olds.values())) if olds else (), strict=True
+    ):
         change = cast(rows[k].values, values[k].dtype) if k in rows else jnp.asarray(values[k])
         new = rounded_sum(old, change, noise, np.uint32(k))
         sums[k] = rows[k].put(points[k], new) if k in rows else new

@@ -46,6 +46,7 @@ class Traits:
         rate: A function of the state that gives the factor of the next step.
         members: A function of the state and the parameters (or `None`) that gives its `Member`s.
         in_sequence: Whether each member gets the result of the one before.
+        shares_rate: Whether its members, which treat different leaves, all have the same rate.
     """
 
     yields: Yields = None
@@ -57,6 +58,7 @@ class Traits:
     rate: Callable[[Any], Any] | None = None
     members: Callable[[Any, Tree], list[Member]] | None = None
     in_sequence: bool = False
+    shares_rate: bool = False
 
 
 class Stage(GradientTransformation):

@@ -89,7 +89,7 @@ def _rate(tx: Stage, state: Any, earlier: Any) -> Any:
         require(len(masks) < 2, "leaves get their rates from several masks. Use one `partition`.")
         for each in members:
             earlier = _rate(each.tx, each.state, earlier)
-    elif any(each.label is not None for each in members):
+    elif any(each.label is not None for each in members) and not traits.shares_rate:
         rates = {x.label: _rate(x.tx, x.state, _group(earlier, x.label)) for x in members}
         earlier = {label: rate for label, rate in rates.items() if rate is not None} or None
     elif members:

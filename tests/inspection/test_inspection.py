@@ -114,7 +114,10 @@ def test_readings_see_each_group_through_every_wrapper(wrap):
         (gx.prodigy(0.5, estim_lr0=0.01, weight_decay=0.1), 0.005),
         (gx.mechanize(FAST, s_init=0.1, num_betas=2), 0.06),
         (gx.muon(0.2, adam_learning_rate=0.1), {"adam": 0.1, "muon": 0.2}),
-        *((make(0.2), 0.2) for make in (gx.adafactor, gx.cocob, gx.rprop, gx.madgrad, gx.dog)),
+        *(
+            (make(0.2), 0.2)
+            for make in (gx.muon, gx.adafactor, gx.cocob, gx.rprop, gx.madgrad, gx.dog)
+        ),
     ],
 )
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

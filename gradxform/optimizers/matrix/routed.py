@@ -178,4 +178,5 @@ def routed(
 
     # Building an example also makes the members refuse bad arguments now, not at the first step.
     example = grouped(None, name, True)
-    return _for_the_model(build, example, explain).declaring(yields="step")
+    shares_rate = steps.learning_rate is adam_steps.learning_rate
+    return _for_the_model(build, example, explain).declaring(yields="step", shares_rate=shares_rate)
