@@ -107,14 +107,17 @@ class Matching:
         )
 
     def _pair_likeliest(self, pairs: list[tuple[Part, Part]]) -> None:
-        chains = {(new.place[:-1], x.place[:-1]) for new, olds in self.donors.items() for x in olds}
+        moves = {(new.place, old.place) for new, olds in self.donors.items() for old in olds}
+        chains = {(a[:-1], b[:-1]) for a, b in moves}
+        wrappers = {(a[:-n], b[:-n]) for a, b in moves for n in range(1, _common_end(a, b) + 1)}
 
         def likeness(pair: tuple[Part, Part]) -> tuple[int, ...]:
             new, old = pair
             return (
                 len(new.entries.keys() & old.entries.keys()),
                 type(new.node).__name__ == type(old.node).__name__,
-                (new.place[:-1], old.place[:-1]) in chains,
+                (new.place, old.place) in wrappers,  # They wrap the same stage.
+                (new.place[:-1], old.place[:-1]) in chains,  # They stand beside the same stage.
                 isinstance(new.node, ScaleByScheduleState) or new.place[-1:] == ("learning_rate",),
                 _common_end(new.place, old.place),
             )

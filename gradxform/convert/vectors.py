@@ -9,6 +9,7 @@ from gradxform.base.numerics import working_dtype
 from gradxform.convert.arrays import values_of
 from gradxform.convert.entries import Entry, Model, Part, Path
 from gradxform.core.counts import CountedState
+from gradxform.storage.packing import LARGEST_PACKED
 
 
 def _shapes(entries: dict[Path, Entry]) -> dict[Path, tuple[int, ...]]:
@@ -75,10 +76,11 @@ class Vectors:
             for key, entry in part.field(field).items()
             if key not in vectors
         }
+        small = {k: x for k, x in leaves.items() if math.prod(x.shape) <= LARGEST_PACKED}
         members = {
             name: [
                 key
-                for key, leaf in leaves.items()
+                for key, leaf in small.items()
                 if key not in rest and name[2:] in ((), (self._dtype(key, leaf),))
             ]
             for name in vectors

@@ -19,7 +19,7 @@ from gradxform.storage.blocks import Int8Blocks, as_blocks
 from gradxform.storage.slots import load
 from gradxform.storage.sparse import is_sparse
 
-_LARGEST_PACKED = 4096
+LARGEST_PACKED = 4096
 _MANY = 16
 
 
@@ -33,7 +33,7 @@ class Packing:
         self.leaves = Leaves(tree)
         self.groups: dict[str, list[int]] = collections.defaultdict(list)
         for index, leaf in enumerate(self.leaves.values):
-            if not is_inexact(leaf) or math.prod(shape_of(leaf)) > _LARGEST_PACKED:
+            if not is_inexact(leaf) or math.prod(shape_of(leaf)) > LARGEST_PACKED:
                 continue
             if not settings().shards and (is_sparse(leaf) or not _is_split(leaf)):
                 self.groups[working_dtype(leaf).name].append(index)
@@ -45,7 +45,7 @@ class Packing:
         """For each vector, the shapes that a rule must treat alike, and their dtype."""
         for dtype, group in self.groups.items():
             shapes = {shape_of(self.leaves.values[index]) for index in group}
-            yield [(2 * _LARGEST_PACKED + 1,), *shapes], dtype
+            yield [(2 * LARGEST_PACKED + 1,), *shapes], dtype
 
     def is_packed(self, slot: Tree) -> bool:
         """Whether the values of a slot have the packed form."""

@@ -16,6 +16,7 @@ from tests.support import sampled
 RATE = gx.linear_schedule(0.1, 0.0, 100)
 PARAMS = {"bias": np.ones(4, np.float32), "kernel": np.ones((8, 4), np.float32)}
 LABELS = {"bias": "a", "kernel": "b"}
+GROUPS = {"a": gx.adam(0.1), "b": gx.sgd(0.1, 0.9)}
 
 
 def saved_by(tx, params=PARAMS):
@@ -42,16 +43,16 @@ def counts(state):
     return [int(value) for _, value in gx.tree.get_all_with_path(state, "count")]
 
 
-@pytest.mark.parametrize("name", sampled(NAMES, 30))
+@pytest.mark.parametrize(("name",), sampled(NAMES, 60))
 def test_any_state_survives_a_new_stage_and_wrapper(name):
     subject = subject_of(name)
     params = subject.wrap_params(sample(0))
     saved, reports = saved_by(subject.tx, params), []
     tx = gx.chain(gx.zero_nans(), gx.conditionally_mask(subject.tx, lambda step: True))
-    if name in ("zero_nans", "conditionally_mask"):
+    if name == "zero_nans":
         tx = gx.chain(gx.identity(), subject.tx)
     state = jax.jit(lambda: gx.convert_state(saved, tx, params, report=reports.append))()
-    inner = state[1] if name in ("zero_nans", "conditionally_mask") else state[1].inner_state
+    inner = state[1] if name == "zero_nans" else state[1].inner_state
     chex.assert_trees_all_equal(serialization.to_state_dict(inner), saved)
     assert not reports[0].dropped
 
@@ -167,8 +168,8 @@ def test_moments_follow_a_leaf_between_muon_and_adamw():
 
 @pytest.mark.parametrize("extra", [{}, {"large": np.ones((65, 64), np.float32)}])
 @pytest.mark.parametrize(
-    "make",
-    [lambda: gx.adam(RATE), lambda: gx.partition({"a": gx.adam(0.1), "b": gx.sgd(0.1, 0.9)}, _of)],
+    ("make",),
+    sampled([lambda: gx.adam(RATE), lambda: gx.partition(GROUPS, group_of)], 2),
 )
 def test_packed_and_unpacked(make, extra):
     tx, params = make(), PARAMS | extra | {"scale": np.ones((2, 3), np.float32)}
@@ -183,8 +184,16 @@ def test_packed_and_unpacked(make, extra):
     chex.assert_trees_all_close(got[0], want[0], rtol=1e-5)
 
 
-def _of(params):
+def group_of(params):
     return {name: "b" if name == "bias" else "a" for name in params}
+
+
+def test_a_large_layer_joins_packed_ones():
+    tx = gx.flatten(gx.trace(0.9))
+    saved = saved_by(tx)
+    state, report = converted(saved, tx, PARAMS | {"large": np.ones((65, 64), np.float32)})
+    np.testing.assert_array_equal(state.trace["packed"]["float32"], saved["trace"])
+    assert report.reset == ("trace/large",)
 
 
 def test_a_vector_packed_for_other_leaves_is_refused_with_the_way_out():

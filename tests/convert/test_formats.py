@@ -58,7 +58,8 @@ def test_an_nnx_optimizer_goes_on(tmp_path):
 
 
 @needs_devices
-@pytest.mark.parametrize("kind", ["Auto", pytest.param("Explicit", marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_placed_like_init_and_donatable(kind):
     mesh = jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))
     old, small = gx.adam(gx.constant_schedule(0.1)), {"table": LARGE[:60], "bias": LARGE[0]}
