@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.base.checks import Refusal, require_within
+from gradxform.base.checks import Refusal, WrongType, require_within
 from gradxform.base.types import Array
 from gradxform.losses.inputs import (
     Axis,
@@ -106,7 +106,7 @@ def softmax_cross_entropy_with_integer_labels(
     axes = axes_of(axis, x.ndim)
     rank = x.ndim - len(axes)
     if jnp.ndim(labels) not in (0, rank):
-        raise Refusal(
+        raise WrongType(
             f"`labels` has shape {jnp.shape(labels)}, but needs that of `logits`, {x.shape}, "
             f"without axis {axis}. For one-hot labels, use `softmax_cross_entropy`."
         )

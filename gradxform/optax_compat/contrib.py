@@ -21,7 +21,6 @@ from gradxform import (
     scale_by_acprop,
     scale_by_ademamix,
     scale_by_adopt,
-    scale_by_cocob,
     scale_by_madgrad,
     scale_by_simplified_ademamix,
     schedule_free,
@@ -37,6 +36,7 @@ from gradxform.optax_compat.defaults import (
     differentially_private_aggregate,
     dpsgd,
     galore,
+    scale_by_cocob,
     scale_by_galore,
 )
 from gradxform.optax_compat.muon import MuonDimensionNumbers, muon, scale_by_muon

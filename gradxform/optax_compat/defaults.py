@@ -3,9 +3,10 @@
 from typing import Any
 
 import gradxform as gx
-from gradxform.base.checks import Count, Decay, NonNegative, Rate, require
-from gradxform.base.types import GradientTransformation, Mask
-from gradxform.core.pair import transformation
+from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require
+from gradxform.base.types import GradientTransformation, Mask, Tree
+from gradxform.core.pair import stage, transformation
+from gradxform.core.traits import Stage
 
 
 @transformation
@@ -117,6 +118,17 @@ def dpsgd(
     """`gradxform.dpsgd`, with `seed` as another name for `key`."""
     key = _key(key, seed)
     return gx.dpsgd(learning_rate, l2_norm_clip, noise_multiplier, key, momentum, nesterov)
+
+
+@transformation
+def scale_by_cocob(alpha: Positive = 100.0, eps: NonNegative = 1e-8) -> GradientTransformation:
+    """`gradxform.scale_by_cocob`, but for gradients rather than their negatives."""
+    negate, bet = stage(gx.scale(-1.0)), stage(gx.scale_by_cocob(alpha, eps))
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        return bet.update(negate.update(updates, gx.EmptyState(), params)[0], state, params)
+
+    return Stage(bet.init, update, yields="step")
 
 
 @transformation

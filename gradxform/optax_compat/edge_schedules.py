@@ -39,8 +39,12 @@ def polynomial_schedule(
     transition_steps: Scalar,
     transition_begin: Finite = 0,
 ) -> Schedule:
-    """`gradxform.polynomial_schedule`. A negative or infinite length holds `init_value`."""
+    """`gradxform.polynomial_schedule`. A length of 0 or less, or of infinity, holds `init_value`.
+
+    The exception is a warm-up of 0 steps from 0, which would never train. It is over at once.
+    """
     holds = (transition_steps < 0) | (transition_steps == np.inf)
+    holds |= (transition_steps == 0) & (init_value != 0)
     end, steps = _where(holds, init_value, end_value), _where(holds, 0, transition_steps)
     begin = _where(transition_begin < 0, 0, transition_begin)
     return gx.polynomial_schedule(init_value, end, power, steps, begin)

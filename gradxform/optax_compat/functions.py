@@ -19,15 +19,20 @@ def _are_integers(*leaves: Any) -> bool:
     return all(is_numeric(x) and jax.dtypes.issubdtype(dtype_of(x), np.integer) for x in leaves)
 
 
-def _fitted(param: Any, update: Any) -> Any:
-    """`update` with the shape of `param`, if it broadcasts to that."""
-    if param is None:
-        return None
-    small, large = shape_of(update), shape_of(param)
-    sizes = zip(small[::-1], large[::-1], strict=False)
-    if small != large and len(small) <= len(large) and all(a in (1, b) for a, b in sizes):
-        return jnp.broadcast_to(update, large) if is_numeric(update) else update
-    return update
+def _fitted(model: Tree, tree: Tree) -> Tree:
+    """`tree`, broadcast to the shapes of `model` where it can be, and `None` where that is."""
+
+    def fit(like: Any, leaf: Any) -> Any:
+        small, large = shape_of(leaf), shape_of(like)
+        sizes = zip(small[::-1], large[::-1], strict=False)
+        if small != large and len(small) <= len(large) and all(a in (1, b) for a, b in sizes):
+            return jnp.broadcast_to(leaf, large) if is_numeric(leaf) else leaf
+        return None if like is None else leaf
+
+    try:
+        return jax.tree.map(fit, model, tree, is_leaf=is_leaf)
+    except ValueError:  # The trees differ, and the caller's own refusal will say where.
+        return tree
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
@@ -36,10 +41,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     A parameter that is `None` stays so, an update may broadcast to its parameter's shape, and an
     integer update is added to an integer parameter.
     """
-    try:
-        updates = jax.tree.map(_fitted, params, updates, is_leaf=is_leaf)
-    except ValueError:  # The trees differ, and our message says where.
-        return gx.apply_updates(params, updates)
+    updates = _fitted(params, updates)
 
     def counted(new: Any, update: Any) -> Any:
         return new + jnp.asarray(update, dtype_of(new)) if _are_integers(new, update) else new
@@ -48,7 +50,8 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
 
 def incremental_update(new_tensors: Tree, old_tensors: Tree, step_size: Scalar) -> Tree:
-    """`gradxform.incremental_update`. A step outside [0, 1] extrapolates."""
+    """`gradxform.incremental_update`. A step outside [0, 1] extrapolates, and `old` broadcasts."""
+    old_tensors = _fitted(new_tensors, old_tensors)
     return gx.incremental_update(new_tensors, old_tensors, _beyond_fraction(step_size))
 
 

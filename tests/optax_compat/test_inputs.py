@@ -46,6 +46,7 @@ OPTIMIZERS = [
     (lambda o: o.rmsprop(1.0, decay=1.0, initial_scale=4.0), [-0.5, -1.5]),
     (lambda o: o.lion(1.0, b2=1, weight_decay=0), [-1, -1]),
     (lambda o: o.fromage(-0.75), [0.8, 0.8]),
+    (lambda o: o.contrib.scale_by_cocob(), [-0.01, -4 / 300]),
     (lambda o: o.ema(-0.5), [1, 5]),
     (lambda o: o.MultiSteps(o.sgd(-1.0), 2), [0, 2]),
     (lambda o: injected(o, o.sgd, learning_rate=-0.5), [0.5, 1.5]),
@@ -101,7 +102,7 @@ SCHEDULES = [
     (lambda o: joined(o, [1, 2], [-1]), [2, 2, 2, 2]),
     (lambda o: joined(o, [np.inf, 2], [2]), [np.inf, 2, 2, 2]),
     (lambda o: o.linear_schedule(1.0, 2.0, -3), [1, 1, 1, 1]),
-    (lambda o: o.linear_schedule(1.0, 0.0, 0), [1, 1, 1, 1]),
+    (lambda o: o.linear_schedule(1.0, 2.0, 0), [1, 1, 1, 1]),
     (lambda o: o.linear_schedule(1.0, 0.0, np.inf), [1, 1, 1, 1]),
     (lambda o: o.linear_schedule(1.0, 0.0, 4, -2), [1, 0.5, 0, 0]),
     (lambda o: o.cosine_decay_schedule(1.0, np.inf), [1, 1, 1, 1]),
@@ -122,6 +123,11 @@ def test_schedules(o, make, expected):
     assert [schedule(count) for count in (0, 2, 4, 12)] == approx(expected, rel=1e-5, abs=1e-7)
 
 
+def test_a_warm_up_of_no_steps_still_trains():
+    assert compat.linear_schedule(0.0, 0.5, 0)(0) == 0.5
+    assert compat.warmup_constant_schedule(0.1, 0.5, 0)(0) == 0.5
+
+
 def test_one_cycle_peaks_at_the_same_step(o):
     assert o.cosine_onecycle_schedule(90, 1.0, 0.7)(62) == approx(1, rel=1e-6)
 
@@ -140,7 +146,7 @@ def test_counters_stop_at_their_largest_value(o, dtype):
 
 
 def test_shares_outside_zero_to_one(o):
-    assert o.incremental_update(jnp.array(3.0), jnp.array(1.0), 1.5) == 4
+    assert o.incremental_update(jnp.array([3.0]), 1.0, 1.5).tolist() == [4]
     assert o.smooth_labels(jnp.array([1.0, 0.0]), -0.5).tolist() == [1.25, -0.25]
     focal = o.sigmoid_focal_loss(jnp.zeros(()), jnp.ones(()), gamma=-1.0)
     assert focal == approx(2 * np.log(2))
@@ -168,6 +174,7 @@ MISTAKES = [
     (TypeError, lambda o: update(o.scale_by_schedule(0.1))),
     (TypeError, lambda o: update(o.lbfgs(), value=1.0, grad=ONES, value_fn=jnp.sum, x=1)),
     (TypeError, lambda o: o.softmax_cross_entropy_with_integer_labels(jnp.ones(2), jnp.ones(()))),
+    (TypeError, lambda o: o.softmax_cross_entropy_with_integer_labels(ONES, ONES)),
     (TypeError, lambda o: o.huber_loss(jnp.ones(2), jnp.ones(3))),
     (TypeError, lambda o: o.join_schedules([0.1], [])(0)),
     (TypeError, lambda o: o.contrib.scale_by_galore(rank=2.5)),
