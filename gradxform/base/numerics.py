@@ -110,7 +110,8 @@ def moving_average(old: Array, new: Array, decay: Scalar) -> Array:
 
 def average_weight(decay: Scalar, count: Any) -> Array:
     """`1 - decay^count`: the total weight of a moving average that started from zero."""
-    shortfall = jnp.asarray(abs(decay) - 1.0, float)
+    size: Any = abs(decay)
+    shortfall = jnp.asarray(size - 1.0, float)
     log_decay = jnp.log1p(jnp.maximum(shortfall, jnp.finfo(shortfall.dtype).epsneg - 1))
     weight = -jnp.expm1(count * log_decay)
     if isinstance(decay, float) and decay >= 0:

@@ -66,8 +66,12 @@ def flattenable(value: Any) -> Any:
 
 
 def _is_closed(node: Any) -> bool:
-    """Whether `node` hides its arrays from tree functions, and shows them once it is `opened()`."""
-    return hasattr(type(node), "opened")
+    """Whether `node` hides its arrays from tree functions. In a recipe they must be children."""
+    return hasattr(type(node), "with_leaves")
+
+
+def _opened(node: Any) -> Any:
+    return node.with_leaves() if _is_closed(node) else node
 
 
 def _is_child(leaf: Any) -> bool:
@@ -102,11 +106,10 @@ class Recipe:
     @classmethod
     def of(cls, factory: Callable[..., Any], arguments: dict[str, Any]) -> Self:
         """Record a call, given the value of every parameter of `factory`."""
-        leaves, structure = jax.tree.flatten(
-            tuple(map(flattenable, arguments.values())), _is_closed
-        )
+        values = tuple(map(flattenable, arguments.values()))
+        leaves, structure = jax.tree.flatten(values, _is_closed)
         if any(map(_is_closed, leaves)):
-            opened = structure.unflatten(x.opened() if _is_closed(x) else x for x in leaves)
+            opened = jax.tree.unflatten(structure, [_opened(leaf) for leaf in leaves])
             leaves, structure = jax.tree.flatten(opened)
         return cls._split(factory, structure, [_normalise(leaf) for leaf in leaves], _is_child)
 

@@ -97,12 +97,12 @@ class Closed(Recorded):
             cls, lambda pair: ((), pair.update), lambda recipe, _: cls.of(recipe)
         )
 
-    def opened(self) -> Recorded:
+    def with_leaves(self) -> Recorded:
         """The same transformation, with its hyperparameters as leaves."""
         return Recorded.of(self.update)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return closed, (self.opened(),)
+        return closed, (self.with_leaves(),)
 
 
 def closed(made: Any) -> Any:

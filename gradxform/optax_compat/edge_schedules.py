@@ -132,7 +132,7 @@ def linear_onecycle_schedule(
     """`gradxform.linear_onecycle_schedule`, with its turns at the steps where Optax has them."""
     start, final = (_whole_share(share, transition_steps) for share in (pct_start, pct_final))
     if isinstance(final, float) and start < final == 1:  # With no third phase, one line goes down.
-        scales = {
+        scales: dict[Any, Scalar] = {
             round(start * transition_steps): div_factor,
             transition_steps: 1 / final_div_factor,
         }

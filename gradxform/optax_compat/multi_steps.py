@@ -36,7 +36,7 @@ class MultiSteps:
         self._should_skip_update_fn = should_skip_update_fn or _never_skip
         self._accumulator_dtype = accumulator_dtype
 
-    @functools.wraps(__init__, assigned=())
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Only a subclass can change the methods. Without one, other stages may see inside.
         if cls is MultiSteps:

@@ -8,6 +8,7 @@ import optax
 import pytest
 from pytest import approx
 
+import gradxform as gx
 from gradxform import optax_compat as compat
 from tests.support import assert_close, sampled
 
@@ -117,6 +118,10 @@ HOLDING_ARRAYS = [
     lambda o, rate: o.MultiSteps(o.sgd(rate), 1),
     lambda o, rate: o.multi_transform({"x": o.sgd(rate)}, lambda params: "x"),
 ]
+
+
+def test_the_main_namespace_turns_a_known_scalar_into_a_float():
+    assert list(map(type, jax.tree.leaves(gx.sgd(jnp.array(0.5))))) == [float]
 
 
 @pytest.mark.parametrize("make", sampled(HOLDING_ARRAYS, len(HOLDING_ARRAYS)))
