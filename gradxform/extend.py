@@ -107,6 +107,7 @@ from gradxform.storage.slots import Slot
 from gradxform.transforms.layerwise import with_squared_norm
 from gradxform.transforms.weight_decay import WeightDecaySchedule
 from gradxform.wrappers.compensation import with_exact_params
+from gradxform.wrappers.finite import update_if
 from gradxform.wrappers.masks import MaskedState, masked_rule
 
 __all__ = [
@@ -217,6 +218,7 @@ __all__ = [
     "transformation",
     "unboxed",
     "unless_chosen",
+    "update_if",
     "value_at",
     "when",
     "whole_model",

@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
 from gradxform.base.types import Scalar, Schedule
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Refusal(ValueError):
@@ -66,6 +69,24 @@ def blaming(name: str) -> Iterator[None]:
             refusal.where = (name, *refusal.where)
             refusal.args = Refusal(refusal.reason, refusal.where).args
         raise
+
+
+def with_short_refusals(function: F) -> F:
+    """Decorate a public function, so that a refusal's traceback ends there.
+
+    The message already names each stage on the way. Set `JAX_TRACEBACK_FILTERING=off` to see all.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Refusal as refusal:
+            if jax.config.jax_traceback_filtering == "off":  # type: ignore[attr-defined]
+                raise
+            raise refusal.with_traceback(None) from None
+
+    return call  # type: ignore[return-value]
 
 
 def require_state(state: Any, kind: type[Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.base.boxes import bare
+from gradxform.base.boxes import bare, unboxed
 from gradxform.base.checks import Refusal, WrongType
 from gradxform.base.numerics import cast, dtype_of, is_inexact, is_narrow, widen
 from gradxform.base.types import OneLeaf, Tree
@@ -220,13 +220,21 @@ def is_named_tuple(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
+def has_fields_of(node: Any, kind: type[Any]) -> bool:
+    """Whether `node` is a state like `kind`, whichever library's class it has."""
+    return is_named_tuple(node) and node._fields == kind._fields
+
+
 def states_in(state: Any, kind: type[Any]) -> list[Any]:
-    """The nodes of `state` that have the fields of `kind`, whichever library's class they are."""
-
-    def matches(node: Any) -> bool:
-        return is_named_tuple(node) and node._fields == kind._fields
-
+    """The nodes of `state` that have the fields of `kind`."""
+    matches = functools.partial(has_fields_of, kind=kind)
     return list(filter(matches, jax.tree.leaves(state, matches)))
+
+
+def paths_in_each_copy(params: Tree) -> list[str]:
+    """The path of each of `Leaves(params)`: without NNX's boxes, and within its own copy."""
+    paths = leaf_paths(unboxed(gradient_point(params)), is_leaf)
+    return paths if gradient_point(params) is params else paths * len(params)
 
 
 def in_classes_of(new: Any, old: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.base.checks import Refusal, blaming
+from gradxform.base.checks import Refusal, blaming, with_short_refusals
 from gradxform.base.compiling import compiled, once_per_shape
 from gradxform.base.numerics import cast, dtype_of, widen
 from gradxform.base.rounding import Noise, data_noises, round_to
@@ -89,6 +89,7 @@ def _apply(params: Tree, updates: Tree, rounded: Places) -> Tree:
     return leaves.rebuild(sums)
 
 
+@with_short_refusals
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Add `updates` to `params`, keeping each parameter's dtype.
 

@@ -1,24 +1,20 @@
 """How one stage calls another: all that the core does between a wrapper and its member."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.boxes import unboxed
 from gradxform.base.checks import WrongObject
 from gradxform.base.compiling import is_compiling
 from gradxform.base.numerics import filled_like, is_inexact, is_narrow
 from gradxform.base.settings import settings, using
 from gradxform.base.trees import (
     Leaves,
-    gradient_point,
     in_classes_of,
-    is_leaf,
-    leaf_paths,
+    paths_in_each_copy,
     structure_of,
 )
 from gradxform.base.types import Tree
@@ -64,15 +60,14 @@ def call(tx: Stage, updates: Tree, state: Any, params: Tree, extra: Any) -> tupl
 
 def _zeroed(updates: Tree, paths: set[str]) -> Tree:
     """`updates`, with zeros at `paths`."""
-    point = gradient_point(updates)
-    own = [path in paths for path in leaf_paths(unboxed(point), is_leaf)]
-    leaves = Leaves(updates)
 
-    def zeros(update: Any) -> Any:
+    def zeros(update: Any, path: str) -> Any:
+        if path not in paths:
+            return update
         return jax.tree.map(lambda x: filled_like(x) if is_inexact(x) else x, update)
 
-    pairs = zip(leaves.values, itertools.cycle(own))  # Once for each copy of the parameters.
-    return leaves.rebuild(zeros(update) if is_frozen else update for update, is_frozen in pairs)
+    leaves = Leaves(updates)
+    return leaves.rebuild(leaves.map(zeros, paths_in_each_copy(updates)))
 
 
 def _refuse_sparse_rows(leaf: Any) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradxform.base.numerics import zero_count
 from gradxform.base.rounding import Noise
-from gradxform.base.trees import is_named_tuple, states_in
+from gradxform.base.trees import has_fields_of, states_in
 from gradxform.base.types import Array
 from gradxform.core.branching import where_open
 
@@ -45,13 +45,9 @@ class CountedState(NamedTuple):
         return getattr(self.inner_state, name)
 
 
-def _has_fields(node: Any, kind: type[Any]) -> bool:
-    return is_named_tuple(node) and node._fields == kind._fields
-
-
 def is_rounding(node: Any) -> bool:
     """Whether `node` is a `RoundingState`."""
-    return _has_fields(node, RoundingState)
+    return has_fields_of(node, RoundingState)
 
 
 def with_rounding(state: Any) -> Any:
@@ -70,7 +66,7 @@ def own_part(state: Any) -> tuple[Any, Array | None]:
     """A rule's own state within `state`, and the count of any `CountedState` around it."""
     if _has_rounding_beside(state):
         state = state[0]
-    return (state.inner_state, state.count) if _has_fields(state, CountedState) else (state, None)
+    return (state.inner_state, state.count) if has_fields_of(state, CountedState) else (state, None)
 
 
 def with_own_part(state: Any, own: Any, gate: Any) -> Any:
@@ -81,7 +77,7 @@ def with_own_part(state: Any, own: Any, gate: Any) -> Any:
 
     if _has_rounding_beside(state):
         return type(state)([with_own_part(state[0], own, gate), jax.tree.map(advanced, state[1])])
-    if _has_fields(state, CountedState):
+    if has_fields_of(state, CountedState):
         return state._replace(count=advanced(state.count), inner_state=own)
     if is_rounding(own):
         return jax.tree.map(advanced, own)

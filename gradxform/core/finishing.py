@@ -5,7 +5,6 @@ lands on a stochastically rounded sum. No update is then too small to count.
 """
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +20,7 @@ from gradxform.base.trees import (
     Leaves,
     gradient_point,
     has_narrow_leaves,
-    is_leaf,
-    leaf_paths,
+    paths_in_each_copy,
     shape_of,
     states_in,
 )
@@ -63,8 +61,7 @@ def half_precision_steps(
         "needs the parameters, or small steps would be lost to their half precision: call "
         "`update(grads, state, params)`.",
     )
-    paths = itertools.cycle(leaf_paths(model, is_leaf))  # Once for each copy of the parameters.
-    pairs = enumerate(zip(Leaves(params).values, paths, strict=False))
+    pairs = enumerate(zip(Leaves(params).values, paths_in_each_copy(params), strict=True))
     narrow = {k: roles[path] for k, (p, path) in pairs if has_narrow_leaves(p)}
     return HalfPrecisionSteps(
         Places(k for k, role in narrow.items() if role in (*inexact, "exact step", "zero")),

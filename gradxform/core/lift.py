@@ -132,7 +132,7 @@ def _first_state(rule: Rule, params: Tree) -> Any:
 
 def _packs(rule: Rule, state: Any, params: Tree) -> bool:
     """Whether `flatten` should pack the slots, judging by a trial step."""
-    extra = {name: jnp.zeros(()) for name in rule.extra_names}
+    extra = {name: jnp.zeros(()) for name, is_needed in rule.extra_names.items() if is_needed}
     # An extra argument may have to be more than a number. Unpacked slots are always right.
     with contextlib.suppress(Exception if extra else ()):  # type: ignore[arg-type]
         started, _ = begin_step(rule, state, params, params, extra, None)

@@ -1,5 +1,6 @@
 """The `@transformation` decorator: a factory's call as a value, and the outermost call of it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, ParamSpec, Self
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import blaming
+from gradxform.base.checks import Refusal, blaming, with_short_refusals
 from gradxform.base.compiling import as_the_caller_does, compiled, evaluating_now, is_compiling
 from gradxform.base.settings import using
 from gradxform.base.shards import beside
@@ -18,7 +19,7 @@ from gradxform.core.applying import note_rounded
 from gradxform.core.calling import accepted, as_stage, call, call_foreign
 from gradxform.core.finishing import finished, half_precision_steps
 from gradxform.core.recipe import Recipe, recording
-from gradxform.core.roles import require_finished
+from gradxform.core.roles import LeafRole, Yields, leaf_roles, require_finished
 from gradxform.core.traits import Stage
 from gradxform.jaxpr import is_differentiated
 
@@ -31,7 +32,12 @@ class _Half(Recipe):
     def body(self) -> Stage:
         """Run the factory, and make a stage of what it returns."""
         built = self.build()
-        return stage(built) if isinstance(built, Recorded) else as_stage(built)
+        if isinstance(built, Recorded):
+            return stage(built)
+        inside = [] if isinstance(built, Stage) else transformations_in(self.arguments)
+        return (
+            as_stage(built).declaring(yields=_unfinished_in(inside)) if inside else as_stage(built)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (Recorded.of(self), type(self).__name__.lower())
@@ -46,6 +52,7 @@ class _Half(Recipe):
 class Init(_Half):
     """The `init` of a recorded transformation."""
 
+    @with_short_refusals
     def __call__(self, params: Tree) -> Any:
         params = jax.tree.map(_on_device, numeric_part(params))
         with blaming(self.name):
@@ -66,6 +73,7 @@ class Init(_Half):
 class Update(_Half):
     """The `update` of a recorded transformation."""
 
+    @with_short_refusals
     def __call__(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
@@ -188,6 +196,31 @@ def stage(tx: Any) -> Stage:
     ready = _ready(body.init, update, body)
     ready.name = name
     return ready
+
+
+def transformations_in(arguments: Any) -> list[Any]:
+    """The pairs among a factory's arguments."""
+
+    def is_pair(node: Any) -> bool:
+        return hasattr(node, "init") and hasattr(node, "update") and not callable(node)
+
+    return list(filter(is_pair, jax.tree.leaves(arguments, is_pair)))
+
+
+def _unfinished_in(members: list[Any]) -> Yields:
+    """What a wrapper that claims nothing yields: unknown, but for leaves its member refuses."""
+    yields = stage(members[0]).traits.yields if len(members) == 1 else None
+    if not callable(yields):
+        return None
+
+    def roles(params: Tree) -> dict[str, LeafRole]:
+        unknown = leaf_roles(None, params)
+        # The wrapper may give its member another tree, which the member's masks are made for.
+        with contextlib.suppress(Exception):
+            return unknown | {k: x for k, x in yields(params).items() if isinstance(x, Refusal)}
+        return unknown
+
+    return roles
 
 
 def _ready(init: Any, update: Any, body: Stage) -> Stage:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from gradxform.base.checks import argument_check, blaming
+from gradxform.base.checks import argument_check, blaming, with_short_refusals
 from gradxform.base.numerics import is_inexact, widen
 from gradxform.base.types import Mask
 
@@ -224,6 +224,7 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
     checks = {name: argument_check(name, hint) for name, hint in hints.items()}
 
     @functools.wraps(factory)
+    @with_short_refusals
     def record(*args: Any, **kwargs: Any) -> Any:
         try:
             call = signature_of(record).bind(*args, **kwargs)
@@ -241,5 +242,8 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
         recipe.build()  # The body's own refusals come now, not at the first step.
         return wrap(recipe)
 
+    # Spelt out, the annotations would bury the names and defaults that `help` is asked for.
+    plain = [p.replace(annotation=p.empty) for p in inspect.signature(factory).parameters.values()]
+    record.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
     record.recipe_kind = kind  # type: ignore[attr-defined]
     return record

@@ -49,7 +49,7 @@ def leaf_roles(yields: Yields, params: Tree) -> dict[str, LeafRole]:
 
 def followed_by(first: Yields, second: Yields, is_rate: bool) -> Yields:
     """What two stages yield in sequence. `is_rate` says that the second is a step size."""
-    if second in (*STEPS, "zero"):
+    if second in (*STEPS, "zero"):  # Whatever came first, which then need not be worked out.
         return second
     if not (callable(first) or callable(second)):
         return _after(first, second, is_rate)  # type: ignore[return-value]

@@ -30,13 +30,17 @@ _STEP_KEYWORDS = ("state", "leaves")
 
 def keywords_of(function: Callable[..., Any] | None) -> dict[str, bool]:
     """The keywords that a rule, or its `scalars`, asks for, and whether it must have each."""
+
+    def is_asked_for(each: inspect.Parameter) -> bool:
+        if each.name in ("param", "scalars"):
+            return True
+        # With a default of its own, a name such as `t` is the author's constant.
+        is_constant = each.name in _LEAF_KEYWORDS and each.default is not each.empty
+        is_bound = each.name in getattr(function, "keywords", ())
+        return each.kind is each.KEYWORD_ONLY and not (is_constant or is_bound)
+
     parameters = inspect.signature(function).parameters.values() if function else ()
-    return {
-        each.name: each.default is each.empty
-        for each in parameters
-        if each.name in ("param", "scalars")
-        or (each.kind is each.KEYWORD_ONLY and (each.default is each.empty or each.default is None))
-    }
+    return {each.name: each.default is each.empty for each in filter(is_asked_for, parameters)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

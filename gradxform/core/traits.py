@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gradxform.base.types import GradientTransformation, Mask, Tree
-from gradxform.core.roles import Yields, require_yields
+from gradxform.core.roles import Yields, followed_by, require_yields
 
 
 class Member(NamedTuple):
@@ -40,6 +40,7 @@ class Traits:
         takes_sparse_rows: Whether `update` handles `SparseRows`. If not, they are refused.
         takes_gate: Whether `update` has a keyword `only_if`, and keeps its state where that is
             false. If not, the caller selects between the old state and the new, which costs more.
+            Leave it false in a wrapper that passes an `only_if` of its own.
         rereads: Whether `update` sums over its results, or uses them twice. Its trace is then
             rewritten so that they need not be stored.
         frozen: A function of the parameters that gives the paths of the leaves that must not move.
@@ -64,7 +65,8 @@ class Traits:
 class Stage(GradientTransformation):
     """An `(init, update)` pair with its record: `Stage(init, update, yields="step")`.
 
-    The keywords are the fields of `Traits`. A `@transformation` may return one.
+    The keywords are the fields of `Traits`. Return it from a `@transformation`: only the outermost
+    call of one of those rounds its steps.
     """
 
     traits = Traits()
@@ -86,13 +88,14 @@ class Stage(GradientTransformation):
     def wrapped(self, init: Any, update: Any, field: str | None = None, **traits: Any) -> "Stage":
         """A wrapper around this stage, which yields and freezes what this does.
 
-        `field` is where the wrapper's state keeps this stage's, unless they are the same.
+        If the wrapper has a state of its own, `field` must name the part that holds this stage's.
         """
 
         def members(state: Any, params: Tree) -> list[Member]:
             return [Member(self, state if field is None else getattr(state, field))]
 
-        inherited = {"yields": self.traits.yields, "frozen": self.traits.frozen, "members": members}
+        yields = followed_by(self.traits.yields, "gradient", is_rate=False)  # It may rescale them.
+        inherited = {"yields": yields, "frozen": self.traits.frozen, "members": members}
         return Stage(init, update, **inherited | traits)
 
 

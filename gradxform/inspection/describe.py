@@ -10,11 +10,11 @@ from gradxform.base.boxes import unboxed
 from gradxform.base.labels import showing_part_of
 from gradxform.base.trees import gradient_point, numeric_part
 from gradxform.base.types import GradientTransformation, Tree
-from gradxform.core.pair import Recorded, stage
+from gradxform.core.pair import stage, transformations_in
 from gradxform.core.roles import trained_paths
 from gradxform.core.schedule import RecordedSchedule
 from gradxform.core.traits import Member, Stage
-from gradxform.inspection.opening import holds_transformations, inputs_of, members_of
+from gradxform.inspection.opening import inputs_of, members_of
 from gradxform.inspection.table import Table
 
 
@@ -45,8 +45,8 @@ def _rows(member: Member, params: Tree, depth: int) -> Iterator[tuple[str, str, 
     arrays = [leaf for leaf in jax.tree.leaves(member.state) if hasattr(leaf, "dtype")]
     size = sum(array.size * array.dtype.itemsize for array in arrays)
     # An optimizer's arguments are shown once, at the stages that they go to.
-    is_opened = len(members) > 1 or holds_transformations(tx.arguments) or not is_masked
-    is_passed_on = len(members) > 1 and not holds_transformations(tx.arguments)
+    is_opened = len(members) > 1 or bool(transformations_in(tx.arguments)) or not is_masked
+    is_passed_on = len(members) > 1 and not (transformations_in(tx.arguments))
     yield "  " * depth + name, "" if is_passed_on else _hyperparameters(tx), paths, size
     for each in members if is_opened else ():
         yield from _rows(each, point, depth + 1)
@@ -71,8 +71,7 @@ def _abstract_params(member: Member, params: Tree) -> Tree:
 def _abstract_members(tx: Stage, state: Any, params: Tree) -> list[Member]:
     """`members_of` for abstract state. A wrapper that declares none shows its arguments."""
     if tx.traits.members is None:
-        nodes = jax.tree.leaves(tx.arguments, lambda node: hasattr(node, "init"))
-        inside = [stage(node) for node in nodes if isinstance(node, Recorded)]
+        inside = map(stage, transformations_in(tx.arguments))
         return [Member(each, _first_state(each, params)) for each in inside]
     return members_of(tx, state, params)
 

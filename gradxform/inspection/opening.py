@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from gradxform.base.labels import resolve_mask
 from gradxform.base.trees import gradient_point
 from gradxform.base.types import Tree
@@ -31,9 +29,3 @@ def inputs_of(member: Member, updates: Tree, params: Tree) -> tuple[Tree, Tree]:
         return updates, params
     keep = resolve_mask(member.mask, updates if params is None else params)
     return selected(keep, updates), None if params is None else selected(keep, params)
-
-
-def holds_transformations(value: Any) -> bool:
-    """Whether there is any pair among a factory's arguments."""
-    nodes = jax.tree.leaves(value, lambda node: hasattr(node, "update") and hasattr(node, "init"))
-    return any(hasattr(node, "init") for node in nodes)

@@ -2,21 +2,20 @@
 
 import collections
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from gradxform.base.boxes import unboxed
-from gradxform.base.checks import blaming, require
+from gradxform.base.checks import Refusal, blaming, require
 from gradxform.base.labels import showing_part_of
 from gradxform.base.settings import using
 from gradxform.base.trees import gradient_point, numeric_part
 from gradxform.base.types import Array, GradientTransformation, Tree
-from gradxform.core.pair import stage
+from gradxform.core.pair import stage, transformations_in
 from gradxform.core.reductions import global_norm
 from gradxform.core.traits import Member, Stage
-from gradxform.inspection.opening import holds_transformations, inputs_of, members_of
+from gradxform.inspection.opening import inputs_of, members_of
 
 
 def stage_norms(
@@ -70,37 +69,71 @@ def current_learning_rate(tx: GradientTransformation, state: Any) -> Any:
     with blaming("current_learning_rate"):
         rate = _rate(stage(tx), unboxed(state), None)
         require(rate is not None, f"found no learning rate in {tx!r}.")
-    return jax.tree.map(lambda value: jnp.abs(jnp.asarray(value, float)), rate)
+        return _known(rate)
+
+
+class _Unknown(NamedTuple):
+    """Stands for a rate that cannot be given, unless a later stage divides it away."""
+
+    reason: str
+
+
+class _ForSome(NamedTuple):
+    """The rate of the leaves in a mask. It is the answer only if no other stage has one."""
+
+    rate: Any
+
+
+_SEVERAL = _Unknown("leaves get their rates from several masks. Use one `partition` instead.")
 
 
 def _rate(tx: Stage, state: Any, earlier: Any) -> Any:
     """The rate after `tx`, given that of earlier stages: `None`, a number, or a dictionary."""
     traits, members = tx.traits, members_of(tx, state, None)
-    require(
-        bool(members) or tx.arguments is not None or traits.yields is not None,
-        f"cannot see inside {tx.name}: it is not ours.",
-    )
-    require(
-        bool(members) or not holds_transformations(tx.arguments) or traits.yields is not None,
-        f"cannot see inside {tx.name}. Build that wrapper with `stage(inner).wrapped(...)`.",
-    )
     if traits.in_sequence:
-        masks = [each for each in members if _is_masked_rate(each)]
-        require(len(masks) < 2, "leaves get their rates from several masks. Use one `partition`.")
         for each in members:
             earlier = _rate(each.tx, each.state, earlier)
     elif any(each.label is not None for each in members) and not traits.shares_rate:
         rates = {x.label: _rate(x.tx, x.state, _group(earlier, x.label)) for x in members}
         earlier = {label: rate for label, rate in rates.items() if rate is not None} or None
+    elif members and members[0].mask is not None and members[0].label is None:
+        if (inside := _rate(members[0].tx, members[0].state, None)) is not None:
+            earlier = _ForSome(inside) if earlier is None else _SEVERAL
     elif members:
-        inside = _rate(members[0].tx, members[0].state, earlier)
-        earlier = earlier if inside is None and members[0].mask is not None else inside
+        earlier = _rate(members[0].tx, members[0].state, earlier)
     elif traits.yields in ("direction", "zero"):
         earlier = None
-    if traits.rate is None:
-        return earlier
-    factor = traits.rate(state)
-    return factor if earlier is None else jax.tree.map(lambda rate: rate * factor, earlier)
+    elif traits.rate is None and tx.arguments is None and traits.yields is None:
+        earlier = _Unknown(f"cannot see inside {tx.name}: it is not ours.")
+    elif (
+        traits.rate is None
+        and any(map(_may_have_rate, transformations_in(tx.arguments)))
+        and traits.yields != "gradient"
+    ):
+        earlier = _Unknown(
+            f"cannot see inside {tx.name}. Build it with `stage(inner).wrapped(...)`."
+        )
+    return earlier if traits.rate is None else _scaled(earlier, traits.rate(state))
+
+
+def _may_have_rate(tx: Any) -> bool:
+    return stage(tx).traits.yields not in ("gradient", "average", "direction")
+
+
+def _scaled(rate: Any, factor: Any) -> Any:
+    if isinstance(rate, dict):
+        return {label: _scaled(each, factor) for label, each in rate.items()}
+    if isinstance(rate, _ForSome | _Unknown):
+        return _SEVERAL if isinstance(rate, _ForSome) else rate
+    return factor if rate is None else rate * factor
+
+
+def _known(rate: Any) -> Any:
+    if isinstance(rate, _Unknown):
+        raise Refusal(rate.reason)
+    if isinstance(rate, dict):
+        return {label: _known(each) for label, each in rate.items()}
+    return _known(rate.rate) if isinstance(rate, _ForSome) else jnp.abs(jnp.asarray(rate, float))
 
 
 def _group(rates: Any, label: Hashable) -> Any:
@@ -108,9 +141,3 @@ def _group(rates: Any, label: Hashable) -> Any:
         return rates
     require(label in rates, "leaves get their rates from several partitions. Use one.")
     return rates[label]
-
-
-def _is_masked_rate(member: Member) -> bool:
-    inside = members_of(member.tx, member.state, None)
-    is_masked = len(inside) == 1 and inside[0].mask is not None
-    return is_masked and _rate(member.tx, member.state, None) is not None

@@ -91,6 +91,10 @@ def _compensating(inner: Stage, slot: Slot, shows_residual: bool) -> Stage:
         return leaves.rebuild(leaves.map(lambda p, r: p if r is None else widen(p) + r, held))
 
     def init(params: Tree) -> CompensationState:
+        require(
+            gradient_point(params) is params,
+            "cannot follow two copies of the parameters. Put it inside `lookahead`.",
+        )
         narrow = jax.tree.map(lambda p: None if _narrow_dtype(p) is None else p, params)
         return CompensationState(zero_count(), slot.first_values(narrow), inner.init(params))
 
@@ -137,6 +141,7 @@ def with_exact_params(tx: Stage) -> Stage:
 
     members, rate = tx.traits.members, tx.traits.rate
     return Stage(init, update, **vars(tx.traits)).declaring(
+        rules=None,
         members=members and (lambda state, params: members(own(state), params)),
         rate=rate and (lambda state: rate(own(state))),
     )

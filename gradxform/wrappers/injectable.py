@@ -85,7 +85,9 @@ class Call:
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
             arguments.update(value if parameter.kind is parameter.VAR_KEYWORD else {name: value})
-            hints[name] = _types_in(parameter.annotation)
+            hints[name] = _types_in(
+                getattr(factory, "__annotations__", {}).get(name, parameter.annotation)
+            )
         given = tuple((key, value) for key, value in options.items() if value)
         call = cls(factory, arguments, (), given)
 

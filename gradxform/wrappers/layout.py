@@ -47,7 +47,8 @@ def compress_state(inner: GradientTransformation, dtype: Any = jnp.int8) -> Grad
     is_known = dtype in (jnp.int8, jnp.bfloat16, "int8", "bfloat16")
     require(is_known, f"`dtype` must be jnp.int8 or jnp.bfloat16, but is {dtype!r}.")
     inner = stage(inner)
-    init = _with_settings(inner.init, storage=np.dtype(dtype))
+    # `update` may call `init` too, to reset a member.
+    init, update = (_with_settings(half, storage=np.dtype(dtype)) for half in inner)
     # The rules see from their state how it is stored, so can share a walk with their neighbours.
     claims = {"rules": inner.traits.rules, "rereads": inner.traits.rereads}
-    return inner.wrapped(init, inner.update, takes_sparse_rows=True, takes_gate=True, **claims)
+    return inner.wrapped(init, update, takes_sparse_rows=True, takes_gate=True, **claims)

@@ -106,3 +106,8 @@ def test_refs_are_read_and_other_gradients_refused():
         assert update({"w": jax.new_ref(jnp.ones(3))}, tx.init(params), params)[0]["w"][0] == -0.5
     with pytest.raises(ValueError, match=r"`updates\['w'\]` is a str"):
         tx.update({"w": "1.0"}, tx.init(params), params)
+
+
+def test_an_extra_argument_may_have_a_default():
+    tx = gx.lift(lambda g, *, weight=2.0: weight * g)
+    assert [first(tx, 1.0, **extra)[0] for extra in ({}, {"weight": 5.0})] == [2, 5]

@@ -1,5 +1,6 @@
 """Bad input gets an error that names the transformation, the culprit and the fix."""
 
+import inspect
 from typing import NamedTuple
 
 import numpy as np
@@ -65,3 +66,10 @@ REFUSALS = {
 def test_refused(message):
     with pytest.raises(ValueError, match=message):
         REFUSALS[message]()
+
+
+def test_a_traceback_ends_at_the_call_and_help_is_short():
+    with pytest.raises(ValueError, match="needs the parameters") as caught:
+        first(gx.adamw(), params=None)
+    assert len(caught.traceback) == 3
+    assert str(inspect.signature(gx.adamw)).startswith("(learning_rate=0.001, b1=0.9, b2=0.999,")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradxform as gx
+from gradxform.testing import Subject
 from tests.support import assert_close
 
 PARAMS, FIRST, SECOND = [jnp.ones(2), jnp.ones(2)], [True, False], [False, True]
@@ -87,3 +88,32 @@ def test_any_stage_keeps_its_state_behind_a_closed_gate(tx):
 def test_sam_does_not_climb_in_a_frozen_leaf():
     frozen, trained = first(gx.sam(gx.chain(gx.freeze(FIRST), DECAYING), gx.sgd(0.5)))
     assert (frozen[0], trained[0]) == (0, 0.5)
+
+
+@gx.transformation
+def halved(inner, declares: bool):
+    inner = gx.stage(inner)
+
+    def update(updates, state, params=None, **extra):
+        updates, state = inner.update(updates, state, params, **extra)
+        return gx.extend.map_updates(lambda u: u / 2, updates, params), state
+
+    return (inner.wrapped if declares else gx.GradientTransformation)(inner.init, update)
+
+
+@pytest.mark.parametrize("declares", [True, False])
+def test_a_users_wrapper_hides_no_fault_and_loses_no_step(declares):
+    with pytest.raises(ValueError, match="climbs"):
+        halved(gx.masked(gx.sgd(0.1), FIRST), declares).init(PARAMS)
+    tx = gx.chain(halved(gx.scale_by_adam(), declares), gx.scale_by_learning_rate(0.1))
+    assert_close(gx.current_learning_rate(tx, tx.init(PARAMS)), 0.1)
+    subject = Subject(halved(gx.compensate_rounding(gx.sgd(1e-3)), declares))
+    end, _ = subject.run(jnp.full(512, 1.5, jnp.bfloat16), jnp.ones((400, 512)))
+    assert np.asarray(end, float).mean() == pytest.approx(1.3, abs=0.01)
+
+
+def test_a_reset_keeps_the_state_compressed():
+    tx = gx.compress_state(gx.lookahead(gx.adam(), 2, 0.5, reset_state=True))
+    subject = Subject(tx, wrap_params=gx.LookaheadParams.init_synced)
+    _, state = subject.run(jnp.ones((64, 64)), jnp.ones((2, 64, 64)))
+    assert not state.fast_state[0].mu.codes.any()

@@ -59,6 +59,8 @@ def test_current_learning_rate_after_four_updates(tx, want):
     ("tx", "message"),
     [
         (gx.scale_by_adam(), "no learning rate"),
+        (gx.chain(gx.sgd(0.1), gx.chain(gx.masked(gx.scale(0.1), MASK))), "partition"),
+        (gx.chain(gx.masked(gx.scale(0.1), MASK), gx.sgd(0.1)), "partition"),
         (gx.chain(optax.adam(0.1)), "not ours"),
         (gx.chain(gx.masked(gx.sgd(0.1), True), gx.masked(gx.sgd(0.2), False)), "partition"),
     ],
