@@ -9,7 +9,9 @@ nav:
   - Home: index.md
   - Moving from Optax: from-optax.md
   - Guides:
+      - Recipes: recipes.md
       - Which optimizer?: which-optimizer.md
+      - Every optimizer: optimizers.md
       - Half precision: half-precision.md
       - Compressed state: compressed-state.md
       - Sparse rows: sparse-rows.md

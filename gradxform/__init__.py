@@ -13,6 +13,7 @@ from gradxform.base.numerics import (
     square,
 )
 from gradxform.base.types import EmptyState, GradientTransformation, Schedule
+from gradxform.config import from_config, to_config
 from gradxform.convert import Conversion, convert_state
 from gradxform.core.applying import apply_updates
 from gradxform.core.chain import chain, identity, init_empty_state, named_chain
@@ -23,6 +24,7 @@ from gradxform.core.schedule import schedule
 from gradxform.core.totals import AllLeaves
 from gradxform.core.traits import Member, Stage
 from gradxform.derivatives import safe_norm, safe_root_mean_squares, scale_gradient
+from gradxform.evaluation import eval_params, schedule_free_eval_params
 from gradxform.inspection.describe import describe
 from gradxform.inspection.readings import current_learning_rate, stage_norms
 from gradxform.interop import to_optax
@@ -83,7 +85,7 @@ from gradxform.optimizers.matrix.orthogonal import orthogonalize
 from gradxform.optimizers.matrix.routing import matrix_routes
 from gradxform.optimizers.matrix.shampoo import scale_by_shampoo, shampoo
 from gradxform.optimizers.matrix.soap import scale_by_soap, soap
-from gradxform.optimizers.matrix.views import MatrixAxes
+from gradxform.optimizers.matrix.views import MatrixAxes, MatrixParts
 from gradxform.optimizers.matrix.whitened import scale_by_whitened_muon, whitened_muon
 from gradxform.optimizers.tuning_free.cocob import cocob, scale_by_cocob
 from gradxform.optimizers.tuning_free.distance_over_gradients import (
@@ -97,7 +99,6 @@ from gradxform.optimizers.tuning_free.prodigy import dadapt_adamw, prodigy
 from gradxform.optimizers.tuning_free.schedule_free import (
     schedule_free,
     schedule_free_adamw,
-    schedule_free_eval_params,
     schedule_free_sgd,
 )
 from gradxform.schedules import (
@@ -155,6 +156,7 @@ from gradxform.transforms.plateau import reduce_on_plateau
 from gradxform.transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
 from gradxform.transforms.weight_decay import add_cautious_weight_decay, add_decayed_weights
 from gradxform.wrappers.accumulation import MultiSteps, skip_large_updates, skip_not_finite
+from gradxform.wrappers.averaging import average_params
 from gradxform.wrappers.cautious import cautious
 from gradxform.wrappers.compensation import compensate_rounding
 from gradxform.wrappers.complex_parts import split_real_and_imaginary
@@ -166,6 +168,9 @@ from gradxform.wrappers.layout import compress_state, flatten
 from gradxform.wrappers.lookahead import LookaheadParams, lookahead
 from gradxform.wrappers.loss_scaling import scale_loss, with_loss_scaling
 from gradxform.wrappers.masks import masked, partition
+from gradxform.wrappers.selection import groups, scale_by_path, select
+from gradxform.wrappers.spikes import skip_spikes
+from gradxform.wrappers.stacking import stacked
 
 __all__ = [
     "AllLeaves",
@@ -179,6 +184,7 @@ __all__ = [
     "GradientTransformation",
     "LookaheadParams",
     "MatrixAxes",
+    "MatrixParts",
     "Member",
     "MultiSteps",
     "NonNegative",
@@ -210,6 +216,7 @@ __all__ = [
     "apply_every",
     "apply_if_finite",
     "apply_updates",
+    "average_params",
     "average_weight",
     "cautious",
     "centralize",
@@ -236,14 +243,17 @@ __all__ = [
     "dowg",
     "dpsgd",
     "ema",
+    "eval_params",
     "exponential_decay",
     "extend",
     "flatten",
     "freeze",
+    "from_config",
     "fromage",
     "galore",
     "global_norm",
     "graft",
+    "groups",
     "hutchinson_estimator_diag_hessian",
     "identity",
     "incremental_update",
@@ -339,6 +349,7 @@ __all__ = [
     "scale_by_optimistic_gradient",
     "scale_by_param_block_norm",
     "scale_by_param_block_rms",
+    "scale_by_path",
     "scale_by_polyak",
     "scale_by_radam",
     "scale_by_rms",
@@ -363,6 +374,7 @@ __all__ = [
     "schedule_free_eval_params",
     "schedule_free_sgd",
     "schedules",
+    "select",
     "selective_transform",
     "set_to_zero",
     "sgd",
@@ -374,6 +386,7 @@ __all__ = [
     "simplified_ademamix",
     "skip_large_updates",
     "skip_not_finite",
+    "skip_spikes",
     "sm3",
     "snapshot",
     "soap",
@@ -381,6 +394,7 @@ __all__ = [
     "sparse_value_and_grad",
     "split_real_and_imaginary",
     "square",
+    "stacked",
     "stage",
     "stage_norms",
     "state_shardings",
@@ -388,6 +402,7 @@ __all__ = [
     "stateless_with_tree_map",
     "states",
     "step_decay_schedule",
+    "to_config",
     "to_optax",
     "trace",
     "transformation",

@@ -55,6 +55,7 @@ from gradxform.base.numerics import (
 )
 from gradxform.base.settings import settings
 from gradxform.base.shards import model_axes, replicated, require_whole, split_like
+from gradxform.base.stacks import layer_axes, on_one_layer, over_layers
 from gradxform.base.trees import (
     Leaves,
     fitted,
@@ -173,6 +174,7 @@ __all__ = [
     "is_zero",
     "largest",
     "largest_float",
+    "layer_axes",
     "leaf_paths",
     "lift",
     "magnitude",
@@ -187,6 +189,8 @@ __all__ = [
     "norm",
     "numeric_part",
     "on_any_axes",
+    "on_one_layer",
+    "over_layers",
     "own_state",
     "quotient",
     "real_dtype",

@@ -241,13 +241,27 @@ def warmup_stable_decay_schedule(
     stable_steps: Steps,
     decay_steps: Steps,
     end_value: Finite = 0.0,
+    tail: Literal["linear", "cosine", "sqrt"] | Positive = "linear",
 ) -> Schedule:
-    """A line up to `peak_value`, a plateau, and a line down. Each phase has its own length.
+    """A line up to `peak_value`, a plateau, and a decay. Each phase has its own length.
+
+    As `x` goes from 0 to 1 in the decay, the share of `peak_value` is `1 - x` if `tail` is
+    `"linear"`, `(1 + cos(pi x)) / 2` if `"cosine"`, `1 - sqrt(x)` if `"sqrt"`, and `(1 - x)^tail`
+    if it is a number.
 
     Hägele et al., "Scaling laws and compute-optimal training beyond fixed training durations",
     2024.
     """
-    decay = linear_schedule(peak_value, end_value, decay_steps, stable_steps)
+
+    def curved(count: Any) -> Array:
+        done, left = _remaining(count, stable_steps, decay_steps)
+        share = _cosine(done, left)[1] if tail == "cosine" else left / (1 + jnp.sqrt(done))
+        return end_value + (peak_value - end_value) * jnp.where(decay_steps == 0, 1, share)
+
+    decay: Schedule = curved
+    if not isinstance(tail, str) or tail == "linear":
+        power = 1 if isinstance(tail, str) else tail
+        decay = polynomial_schedule(peak_value, end_value, power, decay_steps, stable_steps)
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
 
 

@@ -68,6 +68,7 @@ from gradxform.transforms.periodic import ApplyEvery
 from gradxform.transforms.plateau import ReduceLROnPlateauState
 from gradxform.transforms.weight_decay import WeightDecaySchedule
 from gradxform.wrappers.accumulation import MultiStepsState
+from gradxform.wrappers.averaging import AverageParamsState
 from gradxform.wrappers.compensation import CompensationState
 from gradxform.wrappers.complex_parts import SplitRealAndImaginaryArrays, SplitRealAndImaginaryState
 from gradxform.wrappers.conditional import ConditionallyMaskState, ConditionallyTransformState
@@ -77,11 +78,13 @@ from gradxform.wrappers.injectable import WrappedScheduleState
 from gradxform.wrappers.lookahead import LookaheadState
 from gradxform.wrappers.loss_scaling import LossScalingState
 from gradxform.wrappers.masks import MaskedNode, MaskedState, PartitionState
+from gradxform.wrappers.spikes import SkipSpikesState, SpikeHistory
 
 __all__ = [
     "AddNoiseState",
     "ApplyEvery",
     "ApplyIfFiniteState",
+    "AverageParamsState",
     "BacktrackingLinesearchInfo",
     "COCOBState",
     "CompensationState",
@@ -147,9 +150,11 @@ __all__ = [
     "ScaleByZoomLinesearchState",
     "ScheduleFreeState",
     "ShampooFactors",
+    "SkipSpikesState",
     "SnapshotState",
     "SoapFactors",
     "SophiaState",
+    "SpikeHistory",
     "SplitRealAndImaginaryArrays",
     "SplitRealAndImaginaryState",
     "TraceState",

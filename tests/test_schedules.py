@@ -80,3 +80,14 @@ def test_long_runs_keep_their_precision():
 def test_any_dtype_of_count(dtype):
     schedule = gx.warmup_cosine_decay_schedule(0.0, 1.0, 3, 10)
     np.testing.assert_allclose(schedule(STEPS.astype(dtype)), schedule(STEPS), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("tail", "share"),
+    [("linear", 0.75), ("cosine", (1 + np.cos(np.pi / 4)) / 2), ("sqrt", 0.5), (2.0, 0.75**2)],
+)
+def test_tails_after_the_plateau(tail, share):
+    rate = gx.warmup_stable_decay_schedule(0.0, 3.0, 2, 3, 4, 1.0, tail)
+    np.testing.assert_allclose(
+        rate(np.array([1, 5, 6, 9, 20])), [1.5, 3, 1 + 2 * share, 1, 1], 1e-6
+    )

@@ -12,6 +12,7 @@ from gradxform.base.boxes import content, is_variable, unboxed
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import dtype_of
 from gradxform.base.settings import settings, using
+from gradxform.base.stacks import one_layer_of
 from gradxform.base.trees import differences, gradient_point, is_leaf, shape_of, structure_of
 from gradxform.base.types import Mask, OneLeaf, Tree
 
@@ -44,8 +45,9 @@ class _VariableLeaf:
 _boxes_seen = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
 
 
-def _argument_for(function: Callable[..., Any], tree: Tree) -> Tree:
-    """`tree` as a mask or label function sees it."""
+def with_variables(function: Callable[..., Any], tree: Tree) -> Tree:
+    """`tree` as a mask or label function sees it: with NNX's variables, each as one leaf."""
+    tree = jax.tree.map(lambda x: x._variable if type(x) is _VariableLeaf else x, tree)
     plain = structure_of(unboxed(tree))
     if plain != structure_of(tree):
         with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
@@ -64,7 +66,7 @@ def resolve_labels(labels: Mask, tree: Tree, name: str, allowed: Any) -> Tree:
     """The argument `name` as a prefix of `tree`, each of its leaves one of `allowed`."""
     # An Equinox model is callable, and so is a tree of labels in its shape.
     if callable(labels) and type(labels) is not type(tree):
-        labels = labels(_argument_for(labels, tree))
+        labels = labels(with_variables(labels, one_layer_of(tree)))
     labels = unboxed(labels)
 
     def checked(path: Any, label: Any) -> Any:

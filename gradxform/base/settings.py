@@ -1,5 +1,6 @@
 """The one piece of ambient state: what a call tells the stages inside it, however deep."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,8 @@ class Settings(NamedTuple):
         storage: The dtype that new slots are compressed to (`compress_state`).
         shards: The mesh axes that split the model, whose leaves then look whole (`sharded`).
         model: The whole model, for a stage that a mask shows only some of its leaves.
+        stacks: The path of each stacked leaf, with the axes that count its layers (`stacked`).
+        layer_maps: How many `vmap`s over such axes this is traced in.
         differentiated: Whether `init` is given values that are being differentiated.
         compiling: Whether this is inside a `compiled` function.
         rereading: Whether an outer stage will rewrite this trace to spare temporaries.
@@ -24,6 +27,8 @@ class Settings(NamedTuple):
     storage: Any = None
     shards: frozenset[str] | None = None
     model: Any = None
+    stacks: frozenset[tuple[str, tuple[int, ...]]] = frozenset()
+    layer_maps: int = 0
     differentiated: bool = False
     compiling: bool = False
     rereading: bool = False
@@ -42,3 +47,13 @@ def settings() -> Settings:
 def using(**changes: Any) -> Any:
     """A context in which some settings are changed."""
     return _settings(settings()._replace(**changes))
+
+
+def with_settings(function: Callable[..., Any], **changes: Any) -> Callable[..., Any]:
+    """`function`, run with some settings changed."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with using(**changes):
+            return function(*args, **kwargs)
+
+    return call

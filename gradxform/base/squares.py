@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.numerics import dtype_of, has_at_least, is_narrow, square, widen, working_dtype
+from gradxform.base.settings import settings, using
 from gradxform.base.types import Array
 
 Axes: TypeAlias = tuple[int, ...]
@@ -72,7 +73,30 @@ def squares_of(arrays: list[Array], copies: Callable[[], list[Array]], axes: Axe
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def scaled_squares(arrays: list[Array], axes: Axes) -> Array:
     """The joint sums of arrays of one type over `axes`, which are kept, a row for each scale."""
-    return squares_of(arrays, lambda: list(map(_own_widened, arrays)), axes)
+    if not settings().layer_maps:
+        return _for_rank(arrays[0].ndim)(arrays, axes)
+    # Under `stacked`, sum the stack itself. Mapped, both branches would run on a stored copy.
+    one_layer = jax.custom_batching.custom_vmap(lambda xs: _for_rank(xs[0].ndim)(xs, axes))
+    remaining = settings().layer_maps - 1
+
+    @one_layer.def_vmap
+    def all_layers(size: int, are_mapped: Any, stacks: list[Array]) -> tuple[Array, bool]:
+        pairs = zip(stacks, are_mapped[0], strict=True)
+        stacks = [
+            x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs
+        ]
+        with using(layer_maps=remaining):
+            return scaled_squares(stacks, tuple(axis + 1 for axis in axes)).swapaxes(0, 1), True
+
+    return one_layer(arrays)
+
+
+@functools.cache
+def _for_rank(rank: int) -> Callable[[list[Array], Axes], Array]:
+    def run(arrays: list[Array], axes: Axes) -> Array:
+        return squares_of(arrays, lambda: list(map(_own_widened, arrays)), axes)
+
+    run.__name__ = f"scaled_squares_{rank}"  # By which a trace shows whether `vmap` has added axes.
+    return jax.jit(run, static_argnums=1)

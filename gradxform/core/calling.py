@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import WrongObject
+from gradxform.base.checks import Refusal, WrongObject
 from gradxform.base.compiling import is_compiling
 from gradxform.base.numerics import filled_like, is_inexact, is_narrow
 from gradxform.base.settings import settings, using
+from gradxform.base.stacks import layer_axes
 from gradxform.base.trees import (
     Leaves,
     in_classes_of,
@@ -21,7 +22,7 @@ from gradxform.base.types import Tree
 from gradxform.core.branching import where_open
 from gradxform.core.finishing import in_dtypes_of
 from gradxform.core.rule import missing_argument
-from gradxform.core.traits import Stage
+from gradxform.core.traits import Stage, Traits
 from gradxform.jaxpr import has_large_leaves, recomputing
 from gradxform.storage.sparse import dense_only, is_sparse
 
@@ -44,6 +45,11 @@ def call(tx: Stage, updates: Tree, state: Any, params: Tree, extra: Any) -> tupl
     traits, extra = tx.traits, dict(extra)
     if not traits.takes_sparse_rows:
         Leaves(updates).map(_refuse_sparse_rows)
+    if settings().stacks and traits == Traits() and any(layer_axes(updates)):
+        raise Refusal(
+            "this stage declares nothing, so it might treat a stack of layers as one array. Chain "
+            "it before or after `stacked`, or write it with `lift`."
+        )
     gate = extra.pop("only_if", None)
     extra = accepted(tx, extra)
     if traits.takes_gate and gate is not None:

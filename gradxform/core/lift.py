@@ -15,6 +15,7 @@ from gradxform.base.settings import settings
 from gradxform.base.trees import gradient_point, has_narrow_leaves
 from gradxform.base.types import EmptyState, Tree
 from gradxform.core.counts import CountedState, with_rounding
+from gradxform.core.layers import first_values
 from gradxform.core.roles import Yields
 from gradxform.core.rule import Rule
 from gradxform.core.traits import Stage
@@ -119,7 +120,7 @@ def _first_state(rule: Rule, params: Tree) -> Any:
         others[rule.counter] = zero_count()
 
     def state_for(params: Tree) -> Any:
-        slots = {name: slot.first_values(params) for name, slot in rule.slots.items()}
+        slots = {name: first_values(slot, params) for name, slot in rule.slots.items()}
         first = rule.state(**slots, **others)
         is_counted = rule.counter in others or not any_rounded(list(slots.values()))
         return first if is_counted else CountedState(zero_count(), first)

@@ -6,7 +6,8 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,6 +16,12 @@ import numpy as np
 from gradxform.base.checks import argument_check, blaming, with_short_refusals
 from gradxform.base.numerics import is_inexact, widen
 from gradxform.base.types import Mask
+
+# Annotates a dictionary among the arguments whose order matters. JAX would sort its keys.
+IN_ORDER = "in order"
+
+# Every decorated factory, by its module and name: all that `from_config` may call.
+FACTORIES = weakref.WeakValueDictionary[str, Callable[..., Any]]()
 
 
 class _Hole(enum.Enum):
@@ -97,8 +104,9 @@ class Recipe:
     Recipes among the arguments are flattened into this one, so their floats are children too.
     """
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, lambda r: (r.children, r.blueprint), cls)
+    def __init_subclass__(cls, is_leaf: bool = False) -> None:
+        if not is_leaf:
+            jax.tree_util.register_pytree_node(cls, lambda r: (r.children, r.blueprint), cls)
 
     def __init__(self, blueprint: Blueprint, children: Iterable[Any]) -> None:
         self.blueprint, self.children = blueprint, tuple(children)
@@ -222,6 +230,7 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
     """Decorate `factory` so that a call checks its arguments and returns `wrap(recipe)`."""
     hints = typing.get_type_hints(factory, include_extras=True)
     checks = {name: argument_check(name, hint) for name, hint in hints.items()}
+    ordered = {name for name, hint in hints.items() if IN_ORDER in typing.get_args(hint)}
 
     @functools.wraps(factory)
     @with_short_refusals
@@ -238,6 +247,8 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
                     call.arguments[name] = _as_float(value)
                 if hints.get(name) == Mask:
                     call.arguments[name] = jax.tree.map(_as_label, value)
+                if name in ordered and isinstance(value, Mapping):
+                    call.arguments[name] = collections.OrderedDict(value)
         recipe = kind.of(record, call.arguments)
         recipe.build()  # The body's own refusals come now, not at the first step.
         return wrap(recipe)
@@ -246,4 +257,5 @@ def recording(factory: Callable[..., Any], kind: type[Recipe], wrap: Callable[[A
     plain = [p.replace(annotation=p.empty) for p in inspect.signature(factory).parameters.values()]
     record.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
     record.recipe_kind = kind  # type: ignore[attr-defined]
+    FACTORIES[f"{factory.__module__}.{factory.__qualname__}"] = record
     return record

@@ -8,8 +8,10 @@ import jax
 from gradxform.base.compiling import once_per_shape
 from gradxform.base.numerics import cast, successor, widen, working_dtype
 from gradxform.base.settings import settings
+from gradxform.base.stacks import layer_axes
 from gradxform.base.trees import Leaves, gradient_point, is_trained, require_params, require_shape
 from gradxform.base.types import Array, Tree
+from gradxform.core.layers import for_stack, layer_by_layer
 from gradxform.core.leaf import require_fit
 from gradxform.core.reductions import ScaledNorm, global_sum, scaled_global_norm
 from gradxform.core.rule import Rule, keywords_of
@@ -47,20 +49,22 @@ class AllLeaves:
     def _terms(self, term: Term) -> list[Any]:
         rule, leaves, takes_param = self._rule, self._leaves, "param" in keywords_of(term)
 
-        @once_per_shape
-        def one(g: Any, p: Any, *held: Any) -> Array | None:
+        def one(axes: tuple[int, ...], g: Any, p: Any, *held: Any) -> Array | None:
             if not is_trained(g, p):
                 return None
             if is_sparse(g):
                 raise dense_only()
-            require_fit(rule, g, p, list(held))
+            require_fit(for_stack(rule, axes), g, p, list(held))
             if p is not None:
                 require_shape(g, p, "`params`")
             old = jax.tree.map(lambda x: widen(load(x)), list(held), is_leaf=is_stored_array)
             g, old = rule.capped(cast(g, working_dtype(g, p)), old)
-            return term(g, *old, **({"param": widen(require_params(p))} if takes_param else {}))
+            own = {"param": widen(require_params(p))} if takes_param else {}
+            return layer_by_layer(term, axes)(g, *old, **own)
 
-        return leaves.map(one, leaves.align_params(self._params), *map(self._slot, rule.slots))
+        one = once_per_shape(one, static_argnums=0)
+        columns = leaves.align_params(self._params), *map(self._slot, rule.slots)
+        return leaves.map(lambda g, axes, *x: one(axes, g, *x), layer_axes(leaves.tree), *columns)
 
     def _slot(self, name: str) -> list[Any]:
         values, tree = getattr(self._state, name), self._leaves.tree

@@ -45,6 +45,8 @@ class Traits:
             rewritten so that they need not be stored.
         frozen: A function of the parameters that gives the paths of the leaves that must not move.
         rate: A function of the state that gives the factor of the next step.
+        stepped: For a stage that holds some steps back: a function of the old state, the new state
+            and the extra arguments that says whether this call made one.
         members: A function of the state and the parameters (or `None`) that gives its `Member`s.
         in_sequence: Whether each member gets the result of the one before.
         shares_rate: Whether its members, which treat different leaves, all have the same rate.
@@ -57,6 +59,7 @@ class Traits:
     rereads: bool = False
     frozen: Callable[[Tree], set[str]] | None = None
     rate: Callable[[Any], Any] | None = None
+    stepped: Callable[[Any, Any, dict[str, Any]], Any] | None = None
     members: Callable[[Any, Tree], list[Member]] | None = None
     in_sequence: bool = False
     shares_rate: bool = False

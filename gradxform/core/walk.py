@@ -19,10 +19,12 @@ from gradxform.base.labels import leaf_mask
 from gradxform.base.numerics import is_inexact, safe_increment, successor
 from gradxform.base.rounding import Noise
 from gradxform.base.settings import settings
+from gradxform.base.stacks import layer_axes
 from gradxform.base.trees import Leaves, gradient_point, slash_paths
 from gradxform.base.types import Array, EmptyState, Tree
 from gradxform.core.branching import where_open
 from gradxform.core.counts import own_part, with_own_part
+from gradxform.core.layers import for_stack
 from gradxform.core.leaf import Leaf, step_leaf
 from gradxform.core.rule import Rule, missing_argument
 from gradxform.core.totals import AllLeaves
@@ -175,18 +177,20 @@ def _walk_leaves(
     drawn = {k: rule.given["key"] for k, rule in enumerate(rules) if "key" in rule.given}
     keys = {k: iter(jax.random.split(key, count)) for k, key in drawn.items()}
     is_rounded = any(rule.noise for rule in rules)
+    stacks = layer_axes(updates)
 
-    def step(chosen: tuple[int, ...], path: str | None, leaf: Leaf) -> Any:
-        return step_leaf({k: rules[k] for k in chosen}, leaf, path, gate)
+    def step(chosen: tuple[int, ...], axes: tuple[int, ...], path: str | None, leaf: Leaf) -> Any:
+        return step_leaf({k: for_stack(rules[k], axes) for k in chosen}, leaf, path, gate)
 
-    step = once_per_shape(step, static_argnums=(0, 1))
+    step = once_per_shape(step, static_argnums=(0, 1, 2))
 
     def treat(g: Any, p: Any, index: int, path: str | None, *held: Any) -> tuple[Any, list[Any]]:
         if g is None:
             return g, list(held)
         chosen = tuple(k for k, mask in enumerate(masks) if mask is None or mask[index])
         own_keys = {k: next(each) for k, each in keys.items()}
-        return step(chosen, path, Leaf(g, p, list(held), index if is_rounded else None, own_keys))
+        leaf = Leaf(g, p, list(held), index if is_rounded else None, own_keys)
+        return step(chosen, stacks[index], path, leaf)
 
     rows = leaves.map(treat, points, range(len(points)), paths, *columns)
     slots = (rebuild(new[k] for _, new in rows) for k, rebuild in enumerate(rebuilds))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradxform.base.boxes import unboxed
 from gradxform.base.labels import showing_part_of
-from gradxform.base.trees import gradient_point, numeric_part
+from gradxform.base.trees import gradient_point, numeric_part, structure_of
 from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage, transformations_in
 from gradxform.core.roles import trained_paths
@@ -24,7 +24,10 @@ def describe(tx: GradientTransformation, params: Tree, *, max_leaves: int = 3) -
     Nothing is allocated, and `params` may be abstract. The result shows as text in a terminal and
     as a table in a notebook. A stage that touches only some leaves names up to `max_leaves`.
     """
-    params = unboxed(jax.eval_shape(lambda tree: tree, numeric_part(params)))
+    boxed = jax.eval_shape(lambda tree: tree, numeric_part(params))
+    params = unboxed(boxed)
+    if structure_of(boxed) != structure_of(params):
+        jax.eval_shape(stage(tx).init, boxed)  # A mask may select by the types of NNX's variables.
     state = _first_state(stage(tx), params)
     total = len(trained_paths(params))
     with showing_part_of(gradient_point(params)):

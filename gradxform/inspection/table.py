@@ -2,7 +2,18 @@
 
 import dataclasses
 import html
-from collections.abc import Sequence
+import itertools
+import textwrap
+from collections.abc import Iterable, Sequence
+
+_WIDTH = 120
+
+
+def _wrapped(row: Sequence[str], widths: Sequence[int]) -> Iterable[Sequence[str]]:
+    """One row as lines of text, with each cell wrapped to its column's width."""
+    pairs = zip(row, widths, strict=True)
+    cells = ([cell] if len(cell) <= width else textwrap.wrap(cell, width) for cell, width in pairs)
+    return itertools.zip_longest(*cells, fillvalue="")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,6 +30,9 @@ class Table:
     def __repr__(self) -> str:
         lines = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        while sum(widths) + 2 * (len(widths) - 1) > _WIDTH and max(widths[1:], default=0) > 20:
+            widths[widths.index(max(widths[1:]), 1)] -= 1
+        lines = [part for line in lines for part in _wrapped(line, widths)]
         pad = {"left": str.ljust, "right": str.rjust}
         return "\n".join(
             "  ".join(pad[self._side(k)](cell, widths[k]) for k, cell in enumerate(line)).rstrip()

@@ -122,8 +122,9 @@ def has_large_leaves(tree: Tree) -> bool:
 
 
 def is_sum_of_squares(eqn: Any) -> bool:
-    """Whether an equation is a call of `scaled_squares`."""
-    return eqn.params.get("name") == "scaled_squares"
+    """Whether an equation is a call of `scaled_squares`, to which `vmap` has added no axis."""
+    name = eqn.params.get("name")
+    return bool(name and eqn.outvars) and name == f"scaled_squares_{eqn.outvars[0].aval.ndim - 1}"
 
 
 def _is_large(array: Any) -> bool:

@@ -43,4 +43,4 @@ def apply_every(k: Count = 1) -> GradientTransformation:
         updates, new = summing.update(updates, ApplyEvery(state.count, totals), params)
         return updates, new._replace(count=jnp.where(new.count >= k, 0, new.count))
 
-    return Stage(summing.init, update, yields="average")
+    return Stage(summing.init, update, yields="average", stepped=lambda _, new, __: new.count == 0)

@@ -165,7 +165,10 @@ def _multi_steps(
             skip_state,
         )
 
-    return inner.wrapped(init, update, "inner_opt_state", takes_sparse_rows=True)
+    def stepped(old: Any, new: Any, extra: Any) -> Array:
+        return new.gradient_step != old.gradient_step
+
+    return inner.wrapped(init, update, "inner_opt_state", stepped=stepped, takes_sparse_rows=True)
 
 
 _multi_steps.__name__ = "MultiSteps"

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from gradxform.base.checks import Positive
 from gradxform.base.numerics import agreement, widen
+from gradxform.base.stacks import layer_axes, over_layers
 from gradxform.base.trees import Leaves, is_trained
 from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
@@ -35,9 +36,10 @@ def cautious(
     """
     inner = stage(inner)
 
-    def guarded(g: Any, u: Any, param: Any) -> Any:
-        if not is_trained(g, param):
-            return u
+    def guarded(g: Any, u: Any, param: Any, axes: tuple[int, ...]) -> Any:
+        return over_layers(agreeing, axes)(g, u) if is_trained(g, param) else u
+
+    def agreeing(g: Any, u: Any) -> Any:
         u, sign = widen(u), agreement(widen(u), widen(g))
         keep = (sign > 0 if is_direction else sign < 0).astype(u.real.dtype)
         return u * keep / jnp.maximum(mean(keep), min_share)
@@ -46,6 +48,6 @@ def cautious(
         steps, state = inner.update(updates, state, params, **extra)
         leaves = Leaves(updates)
         columns = leaves.align(steps, "the inner updates"), leaves.align_params(params)
-        return leaves.rebuild(map(guarded, leaves.values, *columns)), state
+        return leaves.rebuild(map(guarded, leaves.values, *columns, layer_axes(updates))), state
 
     return inner.wrapped(inner.init, update)

@@ -38,7 +38,8 @@ def _is_split(node: Any) -> bool:
     return isinstance(node, SplitRealAndImaginaryArrays)
 
 
-def _merged(tree: Tree) -> Tree:
+def merged_parts(tree: Tree) -> Tree:
+    """`tree` with its complex leaves whole again."""
     return jax.tree.map(
         lambda x: jax.lax.complex(*x) if _is_split(x) else x, tree, is_leaf=_is_split
     )
@@ -56,7 +57,7 @@ def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransform
         require_state(state, SplitRealAndImaginaryState)
         parts = _split(checked_updates(updates, params))
         parts, inner_state = inner.update(parts, state.inner_state, _split(params), **extra)
-        return _merged(parts), SplitRealAndImaginaryState(inner_state)
+        return merged_parts(parts), SplitRealAndImaginaryState(inner_state)
 
     def init(params: Tree) -> SplitRealAndImaginaryState:
         return SplitRealAndImaginaryState(inner.init(_split(params)))

@@ -57,9 +57,12 @@ def _conditional(
     def init(params: Tree) -> Any:
         return kind(step=zero_count(), inner_state=inner.init(params))
 
+    def runs(old: Any, new: Any, extra: Any) -> Any:
+        return condition(old.step, **(extra if forward_extra_args else {}))
+
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         require_state(state, kind)
-        is_due = condition(state.step, **(extra if forward_extra_args else {}))
+        is_due = runs(state, None, extra)
         require(
             jnp.shape(is_due) == (),
             f"`should_transform_fn` must return one boolean, but gave shape {jnp.shape(is_due)}.",
@@ -75,9 +78,9 @@ def _conditional(
         )
         return result, kind(step=safe_increment(state.step), inner_state=inner_state)
 
-    # At the steps that it skips, nothing is frozen, unless all is.
-    frozen = inner.traits.frozen if skip is _zeros else None
-    return inner.wrapped(init, update, "inner_state", frozen=frozen)
+    if skip is _zeros:
+        return inner.wrapped(init, update, "inner_state", stepped=runs)
+    return inner.wrapped(init, update, "inner_state", frozen=None)  # Skipped, it freezes nothing.
 
 
 @transformation

@@ -61,10 +61,13 @@ def apply_if_finite(
         is_finite = are_finite(updates, params)
         in_a_row = jnp.where(is_finite, 0, safe_increment(state.notfinite_count))
         total = jnp.where(is_finite, state.total_notfinite, safe_increment(state.total_notfinite))
-        is_accepted = is_finite | (in_a_row > max_consecutive_errors)
+        new = ApplyIfFiniteState(in_a_row, is_finite, total, None)
         updates, inner_state = update_if(
-            is_accepted, inner, updates, state.inner_state, params, extra
+            stepped(state, new, extra), inner, updates, state.inner_state, params, extra
         )
-        return updates, ApplyIfFiniteState(in_a_row, is_finite, total, inner_state)
+        return updates, new._replace(inner_state=inner_state)
 
-    return inner.wrapped(init, update, "inner_state", takes_sparse_rows=True)
+    def stepped(old: Any, new: Any, extra: Any) -> Array:
+        return new.last_finite | (new.notfinite_count > max_consecutive_errors)
+
+    return inner.wrapped(init, update, "inner_state", stepped=stepped, takes_sparse_rows=True)

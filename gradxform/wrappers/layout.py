@@ -1,23 +1,14 @@
 """Changing how state is laid out in memory, and nothing else."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from gradxform.base.checks import require
-from gradxform.base.settings import settings, using
+from gradxform.base.settings import settings, using, with_settings
 from gradxform.base.types import GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
-
-
-def _with_settings(function: Callable[..., Any], **changes: Any) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with using(**changes):
-            return function(*args, **kwargs)
-
-    return call
 
 
 @transformation
@@ -33,7 +24,7 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
         with using(packs=settings().packs is not False):
             return inner.init(params)
 
-    update = _with_settings(inner.update, packs=True)
+    update = with_settings(inner.update, packs=True)
     return inner.wrapped(init, update, takes_sparse_rows=True, takes_gate=True)
 
 
@@ -48,7 +39,7 @@ def compress_state(inner: GradientTransformation, dtype: Any = jnp.int8) -> Grad
     require(is_known, f"`dtype` must be jnp.int8 or jnp.bfloat16, but is {dtype!r}.")
     inner = stage(inner)
     # `update` may call `init` too, to reset a member.
-    init, update = (_with_settings(half, storage=np.dtype(dtype)) for half in inner)
+    init, update = (with_settings(half, storage=np.dtype(dtype)) for half in inner)
     # The rules see from their state how it is stored, so can share a walk with their neighbours.
     claims = {"rules": inner.traits.rules, "rereads": inner.traits.rereads}
     return inner.wrapped(init, update, takes_sparse_rows=True, takes_gate=True, **claims)

@@ -76,7 +76,10 @@ def with_loss_scaling(
 
         return [Member(inner, state.inner_state, feed=feed)]
 
-    return inner.wrapped(init, update, members=members, takes_sparse_rows=True)
+    def stepped(old: Any, new: Any, extra: Any) -> Array:
+        return new.skipped_steps == old.skipped_steps
+
+    return inner.wrapped(init, update, members=members, stepped=stepped, takes_sparse_rows=True)
 
 
 def _unscaled(updates: Tree, params: Tree, state: LossScalingState) -> Tree:

@@ -121,17 +121,13 @@ def masked(
             for path in trained_paths(params)
         }
 
-    def frozen(params: Tree) -> set[str]:
-        assert inner.traits.frozen
-        return inner.traits.frozen(selected(mask, params))
-
     return Stage(
         init,
         update,
         yields="gradient" if inner.traits.yields == "gradient" else roles,
         takes_sparse_rows=True,
         takes_gate=True,
-        frozen=inner.traits.frozen and frozen,
+        frozen=inner.traits.frozen and functools.partial(_frozen_within, inner, mask),
         members=lambda state, params: [Member(inner, state.inner_state, mask=mask)],
     )
 
@@ -141,6 +137,11 @@ def _roles_within(inner: Stage, mask: Mask, params: Tree) -> dict[str, LeafRole]
         return {}
     with showing_part_of(gradient_point(params)):
         return leaf_roles(inner.traits.yields, selected(mask, params))
+
+
+def _frozen_within(inner: Stage, mask: Mask, params: Tree) -> set[str]:
+    with showing_part_of(gradient_point(params)):
+        return inner.traits.frozen(selected(mask, params)) if inner.traits.frozen else set()
 
 
 def _unfinished(path: str) -> Refusal:
@@ -204,8 +205,8 @@ def partition(
         return dict.fromkeys(trained_paths(params)) | dict(collections.ChainMap(*parts))
 
     def frozen(params: Tree) -> set[str]:
-        own = ((members[k].traits.frozen, mask) for k, mask in masks(params).items())
-        return {path for frozen, mask in own if frozen for path in frozen(selected(mask, params))}
+        parts = (_frozen_within(members[k], mask, params) for k, mask in masks(params).items())
+        return set().union(*parts)
 
     def labelled(state: Any, params: Tree) -> list[Member]:
         own, states = masks(params), state.inner_states

@@ -126,3 +126,10 @@ def test_readings_see_each_group_through_every_wrapper(wrap):
 def test_the_rate_is_what_reaches_the_parameters(tx, want, dtype):
     state = tx.init(jax.tree.map(lambda p: p.astype(dtype), PARAMS))
     assert_close(gx.current_learning_rate(tx, state), want)
+
+
+def test_a_description_fits_in_120_columns():
+    params = {f"a_rather_long_name_for_layer_{k}": {"kernel": np.ones((2, 2))} for k in range(5)}
+    text = repr(gx.describe(gx.groups({"[0-3]": gx.ademamix(0.1)}, gx.adafactor(0.1)), params))
+    assert max(map(len, text.splitlines())) <= 120
+    assert "layer_2" in text and "epsilon=1e-30" in text

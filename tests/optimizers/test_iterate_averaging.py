@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradxform as gx
-from gradxform.optimizers.tuning_free.schedule_free import schedule_free_eval_params
+from gradxform.evaluation import schedule_free_eval_params
 from gradxform.testing import Subject
 from gradxform.wrappers.lookahead import LookaheadParams
 from tests.support import (

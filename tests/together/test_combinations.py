@@ -56,6 +56,7 @@ def scaled_loss(tx):
     return gx.chain(gx.scale(64.0), gx.with_loss_scaling(tx, 64.0, factor=1.0))
 
 
+BY_PATH = gx.scale_by_path({"kernel": 0.5})
 WRAPPERS = {
     "none": around(lambda tx: tx),
     "clip": around(lambda tx: gx.chain(gx.clip_by_global_norm(200.0), tx)),
@@ -73,6 +74,10 @@ WRAPPERS = {
     "schedule_free": lambda make, rate: gx.schedule_free(make(rate), rate),
     "sam": around(lambda tx: gx.sam(tx, gx.chain(gx.normalize(), gx.sgd(1.0)))),
     "mechanize": around(lambda tx: gx.mechanize(tx, s_init=0.5)),
+    "average_params": around(gx.average_params),
+    "skip_spikes": around(gx.skip_spikes),
+    "groups": around(lambda tx: gx.chain(gx.groups({"bias": gx.sgd(3e-3)}, tx), BY_PATH)),
+    "stacked": around(lambda tx: gx.stacked(tx, "kernel")),
     "complex_parts": around(gx.split_real_and_imaginary),
 }
 DENSE_ONLY = {

@@ -124,4 +124,8 @@ def sam(
         steps, (opt_state, adv_state) = either(is_due, descend, climb)
         return steps, SAMState(jnp.where(is_due, 0, taken + 1), opt_state, adv_state, cache)
 
-    return descent.wrapped(init, whole_climb if opaque_mode else one_step, "opt_state")
+    def descended(old: Any, new: Any, extra: Any) -> Any:
+        return new.steps_since_sync == 0
+
+    update = whole_climb if opaque_mode else one_step
+    return descent.wrapped(init, update, "opt_state", stepped=descended)

@@ -110,7 +110,7 @@ def hutchinson_estimator_diag_hessian(
         updates = map_trained(lambda g, p, h: h, updates, params, diagonal)
         return updates, HutchinsonState(following)
 
-    return GradientTransformation(lambda params: HutchinsonState(first_key(seed)), update)
+    return Stage(lambda params: HutchinsonState(first_key(seed)), update, yields="direction")
 
 
 _HUTCHINSON = hutchinson_estimator_diag_hessian()

@@ -19,9 +19,11 @@ from gradxform.extend import (
     gradient_point,
     is_inexact,
     is_trained,
+    layer_axes,
     mesh_of,
     model_axes,
     on_any_axes,
+    require,
     require_whole,
     shape_of,
     spread,
@@ -60,10 +62,15 @@ class Matrices:
                 part.require_same_without_boxes("axes")
             part.require_layouts((readings[k] for k in unrouted), "axes")
             routes = [route or leaf.axes for route, leaf in zip(routes, readings, strict=True)]
+        layers = layer_axes(self.leaves.tree)
         for k in trained:
             try:
                 require_whole(self.leaves.values[k])
                 self.views[k] = View(shape_of(self.leaves.values[k]), routes[k], block_size)
+                require(
+                    not {*layers[k]} & {*self.views[k].matrix_axes},
+                    f"{routes[k]} would mix layers. A route counts the stacked axis too.",
+                )
             except Refusal as refusal:
                 raise refusal.at(self.leaves.label(k)) from None
 

@@ -28,6 +28,7 @@ from gradxform.extend import (
     is_inexact,
     is_leaf,
     is_trained,
+    layer_axes,
     mesh_of,
     replicated,
     require,
@@ -219,6 +220,11 @@ def scale_by_galore(
     base = stage(scale_by_adam() if base_optimizer is None else base_optimizer)
 
     def matrices(leaves: Leaves) -> list[_Matrix | None]:
+        pairs = zip(leaves.values, layer_axes(leaves.tree), strict=True)
+        require(
+            not any(axes and len(shape_of(leaf)) > len(axes) + 1 for leaf, axes in pairs),
+            "cannot project a stack of matrices. Give those another optimizer, with `groups`.",
+        )
         numbers = _numbers_by_leaf(weight_dimension_numbers, leaves.tree)
         return leaves.map(lambda leaf, own: _matrix(leaf, own, rank, side), numbers)
 

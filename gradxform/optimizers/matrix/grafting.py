@@ -8,13 +8,18 @@ import jax.numpy as jnp
 from gradxform.extend import (
     Array,
     GradientTransformation,
+    Leaves,
     Mask,
     Member,
     Stage,
     Tree,
+    bare,
+    layer_axes,
     norm,
+    require,
     require_state,
     scaled_norm,
+    shape_of,
     stage,
     transformation,
     widen,
@@ -48,11 +53,17 @@ def graft(
     """
 
     def rule(view: View, d: Array, m: Array) -> Array:
-        return with_norm_of(d, m, None if axes is None else tuple(view.matrix_axes))
+        require(view.parts == (1, 1), "cannot take the norms of a matrix's parts. Leave those out.")
+        return with_norm_of(d, m, tuple(view.matrix_axes))
+
+    def whole(leaf: Any, layers: tuple[int, ...]) -> MatrixAxes:
+        return MatrixAxes(tuple(k for k in range(len(shape_of(leaf))) if k not in layers), ())
 
     def combine(aimed: Tree, sized: Tree, params: Tree, state: GraftState) -> Tree:
         # A leaf's own norm needs no layout, so none is read, and none can be refused.
-        layouts = MatrixAxes((), ()) if axes is None else axes
+        leaves, layouts = Leaves(bare(aimed)), axes
+        if axes is None:
+            layouts = leaves.rebuild(map(whole, leaves.values, layer_axes(aimed)))
         return Matrices(aimed, params, layouts, state=state).each(rule, sized)
 
     return grafting(magnitude, direction, combine)

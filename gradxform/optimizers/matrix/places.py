@@ -8,7 +8,16 @@ from typing import Any
 
 import jax
 
-from gradxform.extend import Tree, bare, is_box, is_inexact, is_leaf, is_variable, shape_of
+from gradxform.extend import (
+    Tree,
+    bare,
+    is_box,
+    is_inexact,
+    is_leaf,
+    is_variable,
+    layer_axes,
+    shape_of,
+)
 
 _NORM = r"(.*_)?(ln|\w*norm)(_?\d+)?"
 _VECTOR = rf"{_NORM}|(.*_)?(bias|scale|offset|gain|gamma|beta|a_log|log_a)(_?\d+)?"
@@ -30,6 +39,7 @@ class Place:
         path: A leaf's keys from the root, joined by slashes.
         axis_names: What a leaf's Flax box calls each of its axes.
         axes: A leaf's axes, less those that have been found to count layers or experts.
+        layer_axes: Those that `stacked` has said count layers.
         is_unclear: Whether several of its axes could equally be the one that counts layers.
     """
 
@@ -40,6 +50,7 @@ class Place:
     path: str = ""
     axis_names: dict[int, str] = dataclasses.field(default_factory=dict)
     axes: tuple[int, ...] = ()
+    layer_axes: tuple[int, ...] = ()
     is_unclear: bool = False
 
     def lineage(self) -> Iterator["Place"]:
@@ -145,4 +156,6 @@ def places_of(model: Tree, with_nnx_names: bool) -> tuple[Place, list[Place]]:
 
     root = Place()
     visit(model, root, ())
+    for leaf, axes in zip(leaves, layer_axes(model), strict=True):
+        leaf.layer_axes, leaf.axes = axes, tuple(k for k in leaf.axes if k not in axes)
     return root, leaves

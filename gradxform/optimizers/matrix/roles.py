@@ -68,11 +68,12 @@ def _heads(
         x for x in layouts if x.is_a(_HEAD) or (x.is_a("lora_[ab]") and x.is_within(_HEAD))
     ]:
         return named
+    ensemble = min((len(leaf.layer_axes) for leaf in root.arrays), default=0)
     # A layer whose gradient is `None` has no known shape, but it still is the last.
     sizes = {
-        leaf: leaf.shape[:: -1 if axes == ((1,), (0,)) else 1]
+        leaf: leaf.shape[:: -1 if axes == MatrixAxes(leaf.axes[1:], leaf.axes[:1]) else 1]
         for leaf, axes in layouts.items()
-        if len(shape_of(leaf.value)) in (0, 2)
+        if len(shape_of(leaf.value)) in (0, 2 + ensemble)
         and not any(map(_is_part_of_a_block, _modules_around(leaf, root)))
     }
     vocabularies = [x.shape for x in tables if not re.search("pos|wpe", x.path.lower())]

@@ -18,7 +18,9 @@ from gradxform.extend import (
     gradient_point,
     is_leaf,
     is_variable,
+    layer_axes,
     leaf_paths,
+    on_one_layer,
     require,
     shape_of,
     structure_of,
@@ -28,7 +30,7 @@ from gradxform.optimizers.matrix.layouts import layout, shows_outputs_first
 from gradxform.optimizers.matrix.places import places_of
 from gradxform.optimizers.matrix.roles import hidden_weights
 from gradxform.optimizers.matrix.stacks import remove_stacked_axes
-from gradxform.optimizers.matrix.views import MatrixAxes, View, is_route
+from gradxform.optimizers.matrix.views import MatrixAxes, MatrixParts, View, is_route
 
 Route: TypeAlias = MatrixAxes | None
 
@@ -95,7 +97,7 @@ def _require_layouts(needed: Iterable[Reading], model: list[Reading], keyword: s
     )
 
 
-def matrix_routes(params: Tree, overrides: Mapping[str, Route] | None = None) -> Tree:
+def matrix_routes(params: Tree, overrides: Mapping[str, Route | MatrixParts] | None = None) -> Tree:
     """Where `muon` and the other matrix methods send each leaf: its `MatrixAxes`, or `None`.
 
     `None` means AdamW, which gets embeddings, output heads and vectors, stacked ones too. The
@@ -109,7 +111,7 @@ def matrix_routes(params: Tree, overrides: Mapping[str, Route] | None = None) ->
             `"layers/0/mlp/kernel"`. The last that matches wins. Pass the result as `routes`.
     """
     model = gradient_point(params)
-    readings, chosen = _read(model, with_nnx_names=True), dict[Reading, Route]()
+    readings, chosen = _read(model, with_nnx_names=True), dict[Reading, Any]()
     for pattern, route in (overrides or {}).items():
         found = [leaf for leaf in readings if re.search(pattern, leaf.path)]
         paths = [leaf.path for leaf in readings[:4]]
@@ -184,6 +186,11 @@ class Part:
     def given_routes(self, routes: Mask) -> list[Route]:
         """From a prefix of the whole model or of this part, or a function of the whole model."""
         model = bare(self._model)
+        if is_function(routes) and any(layers := layer_axes(model)):
+            # Like a mask, a function is shown one layer of each stack.
+            own = on_one_layer(lambda layer: Part(layer).given_routes(routes), model)
+            moved = list(map(_in_stack, own, layers, Leaves(model).values))
+            return [moved[k] for k in self._indices]
         routes = bare(routes(model) if is_function(routes) else routes)
         for route in jax.tree.leaves(routes, is_route):
             require(is_route(route), f"a route must be a `MatrixAxes` or `None`, but is {route!r}.")
@@ -195,6 +202,16 @@ class Part:
             f"the routes have the leaves {leaf_paths(routes, is_route)[:6]}, but the tree has "
             f"{leaf_paths(model)[:6]}. Start from `matrix_routes(params)`."
         )
+
+
+def _in_stack(route: Any, layers: tuple[int, ...], leaf: Any) -> Route:
+    """The route of one layer, with its axes counted as in the stack."""
+    if route is None or not layers:
+        return route
+    free = [k for k in range(len(shape_of(leaf))) if k not in layers]
+    view = View(tuple(shape_of(leaf)[k] for k in free), route)
+    inputs, outputs = (tuple(free[k] for k in side) for side in view.sides)
+    return route._replace(reduction_axis=inputs, output_axis=outputs)
 
 
 def _for_each_leaf(routes: Tree, tree: Tree) -> list[Route] | None:

@@ -21,7 +21,8 @@ def remove_stacked_axes(node: Place) -> None:
         if len(rest) >= _least_rank(node):  # A mesh axis with such a name may split any matrix.
             node.axes = rest
         return
-    is_named = bool(re.fullmatch(_STACK, node.name))
+    # If the axis that gave the module its name has been declared, the name shows no other.
+    is_named = bool(re.fullmatch(_STACK, node.name)) and not any(x.layer_axes for x in node.arrays)
     while positions := _likeliest(node.arrays, is_named):
         # Only Flax stacks on an axis other than the first.
         is_unclear = len(positions) > 1 and any(x.name == "kernel" for x in node.arrays)

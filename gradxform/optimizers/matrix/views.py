@@ -22,9 +22,25 @@ class MatrixAxes(NamedTuple):
     output_axis: Sequence[int] | int = 1
 
 
+class MatrixParts(NamedTuple):
+    """`MatrixAxes` for a fused kernel, which is cut into equal matrices.
+
+    Attributes:
+        reduction_axis: As in `MatrixAxes`, like `output_axis`.
+        output_parts: Into how many the outputs are cut: 3 for queries, keys and values, 2 for a
+            gate, or the number of heads.
+        input_parts: The same for the inputs, as in the projection out of the heads.
+    """
+
+    reduction_axis: Sequence[int] | int = 0
+    output_axis: Sequence[int] | int = 1
+    output_parts: int = 1
+    input_parts: int = 1
+
+
 def is_route(node: Any) -> bool:
-    """Whether `node` is `None` or has the fields of `MatrixAxes`, as Optax's class does."""
-    return node is None or getattr(node, "_fields", None) == MatrixAxes._fields
+    """Whether `node` is `None` or has the axes of `MatrixAxes`, as Optax's class does."""
+    return node is None or getattr(node, "_fields", ())[:2] == MatrixAxes._fields[:2]
 
 
 def product(a: Array, b: Array) -> Array:
@@ -50,18 +66,22 @@ class View:
 
     def __init__(self, shape: tuple[int, ...], axes: Any, block_size: int | None = None) -> None:
         rank = len(shape)
-        sides = [np.array(side, int).reshape(-1).tolist() for side in axes]
+        sides = [np.array(side, int).reshape(-1).tolist() for side in axes[:2]]
         given = sides[0] + sides[1]
         require(
             all(-rank <= k < rank for k in given) and len({k % rank for k in given}) == len(given),
             f"{axes} must name different axes of the shape {shape}. For AdamW, give `None`.",
         )
-        rows, columns = ([k % rank for k in side] for side in sides)
+        self.sides = rows, columns = [[k % rank for k in side] for side in sides]
         stacked = [k for k in range(rank) if k not in rows + columns]
         self.shape, self.order, self.matrix_axes = shape, stacked + rows + columns, rows + columns
-        self.count, self.inputs, self.outputs = (
-            math.prod(shape[k] for k in part) for part in (stacked, rows, columns)
+        count, inputs, outputs = (math.prod(shape[k] for k in x) for x in (stacked, rows, columns))
+        self.parts = i, j = getattr(axes, "input_parts", 1), getattr(axes, "output_parts", 1)
+        require(
+            all(type(n) is int and n > 0 for n in self.parts) and not (inputs % i or outputs % j),
+            f"{axes} must cut {inputs} inputs and {outputs} outputs into equal parts.",
         )
+        self.count, self.inputs, self.outputs = count * i * j, inputs // i, outputs // j
         sizes = self.inputs, self.outputs
         self.cuts = [max(math.ceil(size / block_size), 1) if block_size else 1 for size in sizes]
         self.block = [math.ceil(size / cuts) for size, cuts in zip(sizes, self.cuts, strict=True)]
@@ -70,18 +90,29 @@ class View:
 
     def batch(self, leaf: Array) -> Array:
         """The leaf's matrices."""
-        x = leaf.transpose(self.order).reshape(self.count, self.inputs, self.outputs)
+        (i, j), (m, n) = self.parts, self.block
+        x = leaf.transpose(self.order)
+        x = _cut(x.reshape(self.count // (i * j), i * self.inputs, j * self.outputs), i, j)
         if not self.is_cut:
             return x
-        (i, j), (m, n) = self.cuts, self.block
-        x = jnp.pad(x, [(0, 0), (0, i * m - self.inputs), (0, j * n - self.outputs)])
-        return x.reshape(self.count, i, m, j, n).swapaxes(2, 3).reshape(self.batch_shape)
+        i, j = self.cuts
+        return _cut(jnp.pad(x, [(0, 0), (0, i * m - self.inputs), (0, j * n - self.outputs)]), i, j)
 
     def leaf(self, x: Array) -> Array:
         """The inverse of `batch`."""
         if self.is_cut:
-            (i, j), (m, n) = self.cuts, self.block
-            x = x.reshape(self.count, i, j, m, n).swapaxes(2, 3).reshape(self.count, i * m, j * n)
-            x = x[:, : self.inputs, : self.outputs]
-        x = x.reshape([self.shape[k] for k in self.order])
+            x = _joined(x, *self.cuts)[:, : self.inputs, : self.outputs]
+        x = _joined(x, *self.parts).reshape([self.shape[k] for k in self.order])
         return x.transpose(np.argsort(self.order).tolist())
+
+
+def _cut(x: Array, i: int, j: int) -> Array:
+    """Each matrix of a batch as `i` by `j` blocks."""
+    count, m, n = len(x), x.shape[1] // i, x.shape[2] // j
+    return x if i == j == 1 else x.reshape(count, i, m, j, n).swapaxes(2, 3).reshape(-1, m, n)
+
+
+def _joined(x: Array, i: int, j: int) -> Array:
+    """The inverse of `_cut`."""
+    _, m, n = x.shape
+    return x if i == j == 1 else x.reshape(-1, i, j, m, n).swapaxes(2, 3).reshape(-1, i * m, j * n)

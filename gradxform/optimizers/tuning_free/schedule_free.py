@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 
 from gradxform.extend import (
@@ -10,31 +9,21 @@ from gradxform.extend import (
     Decay,
     Domain,
     GradientTransformation,
-    Leaves,
     NonNegative,
     Rate,
     Scalar,
     Slot,
     Steps,
     Tree,
-    blaming,
     bounded_sum,
-    cast,
     chain,
-    dtype_of,
-    is_inexact,
     lift,
     quotient,
     require,
     require_state,
-    shape_of,
-    slash_paths,
     stage,
-    states_in,
     transformation,
-    unboxed,
     value_at,
-    widen,
     with_exact_params,
 )
 from gradxform.optimizers.adaptive.rmsprop import scale_by_rms
@@ -72,7 +61,7 @@ def schedule_free(
         x = (1 - c) x + c z        c = w / (sum of all w so far)
         y = b1 x + (1 - b1) z      w = (largest learning rate so far)^weight_lr_power
 
-    The parameters are `y`. Evaluate at `x`, which `schedule_free_eval_params` returns.
+    The parameters are `y`. Evaluate at `x`, which `eval_params` returns.
 
     Defazio et al., "The road less scheduled", 2024.
 
@@ -116,31 +105,6 @@ def schedule_free(
 
     tx = inner.wrapped(init, update, "base_optimizer_state", takes_gate=True, rereads=True)
     return with_exact_params(tx)
-
-
-def schedule_free_eval_params(state: Any, params: Tree) -> Tree:
-    """The average to evaluate at, `x = (y - (1 - b1) z) / b1`, where `y` is `params`.
-
-    `state` is that of `schedule_free`, or of any chain or wrapper that holds one; under NNX, the
-    optimizer's `opt_state`. Leaves that it does not train are returned as they are.
-    """
-    with blaming("schedule_free_eval_params"), jax.numpy_dtype_promotion("standard"):
-        found = states_in(unboxed(state), ScheduleFreeState)
-        require(bool(found), "`state` must hold a `schedule_free` state, but holds 0.")
-        leaves = Leaves(params, "params")
-        paths = slash_paths(params)
-        weights = dict(zip(paths, leaves.values, strict=True))
-        for each in found:
-            for path, z in zip(slash_paths(each.z), Leaves(each.z).values, strict=True):
-                if is_inexact(z):
-                    y = weights.get(path)
-                    require(
-                        y is not None and shape_of(y) == z.shape,
-                        f"`state` has a leaf {path!r} of shape {z.shape}, but `params` has not.",
-                    )
-                    x = widen(y) + (1 - each.b1) / each.b1 * (widen(y) - widen(z))
-                    weights[path] = cast(x, dtype_of(y))
-        return leaves.rebuild(map(weights.get, paths))
 
 
 def _warmed_up(learning_rate: Any, warmup_steps: Any) -> Any:
