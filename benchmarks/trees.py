@@ -17,6 +17,12 @@ def transformer(layers, width, vocabulary, context):
     return [(vocabulary, width), (context, width), *block * layers, *norm]
 
 
+def stacked(layers, width, vocabulary, context):
+    """The same model for `scan`: each leaf holds one weight of all the layers."""
+    shapes = transformer(1, width, vocabulary, context)
+    return [*shapes[:2], *((layers, *shape) for shape in shapes[2:-2]), *shapes[-2:]]
+
+
 def resnet50():
     def convolution(size, inputs, outputs):
         return [(size, size, inputs, outputs), (outputs,), (outputs,)]
@@ -43,6 +49,7 @@ TREES = {
     # Leaves so large that a GPU, and not the Python that calls it, sets the pace.
     "layer-3072": transformer(1, 3072, 8000, 256),  # 139 million in 16.
     "gpt-700m": transformer(12, 2048, 50257, 1024),  # 709 million in 148.
+    "stacked-700m": stacked(12, 2048, 50257, 1024),  # The same in 16.
 }
 
 

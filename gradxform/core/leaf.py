@@ -16,11 +16,11 @@ from gradxform.core.rule import Rule
 from gradxform.jaxpr import (
     can_read,
     has_large_leaves,
+    in_passes,
     may_rewrite,
     recomputing,
     with_results_replaced,
 )
-from gradxform.storage.blocks import in_isolation
 from gradxform.storage.slots import any_rounded, is_rounded, is_stored_array, load
 from gradxform.storage.sparse import SparseRows, dense_only, is_sparse
 
@@ -54,7 +54,7 @@ def step_leaf(
     if leaf.p is not None:
         require_shape(leaf.g, leaf.p, "`params`")
 
-    def run(known: list[Any]) -> tuple[Any, list[Any]]:
+    def run() -> tuple[Any, list[Any]]:
         update, new = leaf.g, list[Any]()
         for k, rule in rules.items():
             own = slice(len(new), len(new) + len(rule.slots))
@@ -62,26 +62,22 @@ def step_leaf(
             keywords = {"path": path, "key": leaf.keys.get(k)}
             with blaming(rule.name):
                 update, stored = _apply(
-                    rule, update, leaf.p, leaf.held[own], known[own], stream, gate, keywords
+                    rule, update, leaf.p, leaf.held[own], stream, gate, keywords
                 )
             new += stored
         return update, new
 
-    unknown = [None] * len(leaf.held)
     is_large = not is_sparse(leaf.g) and has_large_leaves(leaf.g)
     if not (is_large and is_compiling() and may_rewrite()):
-        return run(unknown)
-    known = [
-        in_isolation(lambda k=k: run(unknown)[1][k], value) if is_stored_array(value) else None  # type: ignore[misc]
-        for k, value in enumerate(leaf.held)
-    ]
-    return recomputing(lambda: run(known), leaf.held)
+        return run()
+    has_blocks = any(map(is_stored_array, leaf.held))
+    return recomputing(functools.partial(in_passes, run) if has_blocks else run, leaf.held)
 
 
 def _apply(
-    rule: Rule, g: Any, p: Any, held: list[Any], known: list[Any], stream: Any, gate: Any, own: Any
+    rule: Rule, g: Any, p: Any, held: list[Any], stream: Any, gate: Any, own: Any
 ) -> tuple[Any, list[Any]]:
-    """One rule. `known` has the new value of any slot that is worked out already, else `None`."""
+    """One rule's update and new slots."""
     arrays, structure = jax.tree.leaves(held, is_stored_array), structure_of(held, is_stored_array)
     if all(map(is_numeric, arrays)) and not all(map(is_inexact, arrays)) and p is None:
         return g, held  # Only its integer slots show that this parameter is not trained.
@@ -93,8 +89,6 @@ def _apply(
     slots, before = list(rule.slots.values()), list(map(view.take, arrays))
 
     def stored(k: int, value: Array) -> Any:
-        if known[owners[k]] is not None:
-            return known[owners[k]]
         if slots[owners[k]].is_constant:
             return arrays[k]
         noise = None

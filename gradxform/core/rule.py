@@ -136,7 +136,9 @@ class Rule:
                 is_squared = any(slot.squares for slot in self.slots.values())
                 limit = square_limit(g) ** (1 if is_squared else 2)
                 # Infinity enters as NaN through a slot, whose kernel reads the gradient anyway.
-                nan = 0 * g.real + 0 * g.imag if jnp.iscomplexobj(g) else 0 * g
+                # XLA would share a positive zero with the zeros that gradients start from, and
+                # store an array of them.
+                nan = -0.0 * g.real + -0.0 * g.imag if jnp.iscomplexobj(g) else -0.0 * g
                 return bounded(g, limit), [*old[:k], value + nan, *old[k + 1 :]]
         return g, old  # Smaller slots come from reductions, which the rule must cap itself.
 

@@ -6,6 +6,7 @@ from gradxform.jaxpr.dataflow import has_large_leaves
 from gradxform.jaxpr.elementwise import is_elementwise
 from gradxform.jaxpr.lookups import value_and_row_grads
 from gradxform.jaxpr.partitioner import by_first_axis, on_shards
+from gradxform.jaxpr.passes import in_passes
 from gradxform.jaxpr.recompute import recomputing
 from gradxform.jaxpr.replacing import with_results_replaced
 from gradxform.jaxpr.unstable import is_differentiated, overwritten
@@ -15,6 +16,7 @@ __all__ = [
     "can_read",
     "computed_after",
     "has_large_leaves",
+    "in_passes",
     "is_differentiated",
     "is_elementwise",
     "may_rewrite",

@@ -127,6 +127,12 @@ def is_sum_of_squares(eqn: Any) -> bool:
     return bool(name and eqn.outvars) and name == f"scaled_squares_{eqn.outvars[0].aval.ndim - 1}"
 
 
+def is_reduction(operation: Operation) -> bool:
+    """Whether it is a sum or a maximum over a large array."""
+    is_plain = operation.eqn.primitive.name in ("reduce_sum", "reduce_max")
+    return (is_plain or is_sum_of_squares(operation.eqn)) and operation.inputs[0].is_large
+
+
 def _is_large(array: Any) -> bool:
     return has_at_least(array, LARGE_LEAF)
 

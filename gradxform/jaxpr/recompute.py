@@ -25,6 +25,7 @@ from gradxform.jaxpr.dataflow import (
     Operation,
     Value,
     fusion_of,
+    is_reduction,
     is_sum_of_squares,
 )
 from gradxform.jaxpr.primitives import Trait, names_with
@@ -58,7 +59,7 @@ class _Loops:
         self._flow, self._readers = flow, collections.defaultdict[Value, list[Value]](list)
         state = set(flow.state)
         for operation in flow.operations:
-            if _is_sum(operation):
+            if is_reduction(operation):
                 self._add_sum(operation)
             elif not operation.primitives <= _IN_LOOPS:
                 self.stored.update(operation.inputs)
@@ -132,11 +133,6 @@ def _is_quotient(operation: Operation) -> bool:
 def _rereads_quotient(loop: Fusion) -> bool:
     reads = collections.Counter(value for each in loop.operations for value in {*each.inputs})
     return any(reads[each.outputs[0]] > 1 for each in filter(_is_quotient, loop.operations))
-
-
-def _is_sum(operation: Operation) -> bool:
-    is_reduction = operation.eqn.primitive.name in ("reduce_sum", "reduce_max")
-    return (is_reduction or is_sum_of_squares(operation.eqn)) and operation.inputs[0].is_large
 
 
 def _run(operation: Operation, values: dict[Value, Any]) -> None:

@@ -5,7 +5,7 @@ from the block's largest. Moving the offset therefore never rounds an entry a se
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -74,6 +74,13 @@ def _blocked(x: Array, scales_shape: tuple[int, ...]) -> tuple[Array, int]:
     return x.reshape(shape), axis + 1
 
 
+def _spread(scales: Array, like: Array) -> Array:
+    """The scale of each entry of `like`. Kernels can be merged only if they have one shape."""
+    blocks, axis = _blocked(like, scales.shape)
+    spread = jnp.broadcast_to(jnp.expand_dims(scales, axis), blocks.shape)
+    return split_like(split_like(spread, blocks).reshape(like.shape), like).astype(jnp.int32)
+
+
 def _value(level: Array) -> Array:
     return jax.lax.bitcast_convert_type(level << _DROPPED, jnp.float32)
 
@@ -86,21 +93,23 @@ def encode(
     One exception: an unsigned entry too small for its block is rounded up, never to zero, since
     steps are divided by it. `top` is the largest code; by default, the largest that a byte holds.
     """
-    blocks, axis = _blocked(jax.lax.stop_gradient(x), scales_shape)
-    noise = (_blocked(noise, scales_shape)[0] >> (32 - _DROPPED)).astype(jnp.int32)
-    bits = jax.lax.bitcast_convert_type(blocks, jnp.int32) & 0x7FFFFFFF
-    top = top or (127 if is_signed else 255)
-    base = jnp.maximum((bits.max(axis, keepdims=True) >> _DROPPED) + 1 - top, 7)
-    level = jnp.minimum((bits >> _DROPPED) + ((bits % 2**_DROPPED + noise) >> _DROPPED), _LARGEST)
-    if is_signed:
-        survives = noise * 2.0**-_DROPPED * _value(base + 1) < jnp.abs(blocks)
-        codes = jnp.where(level > base, level - base, survives)
-        codes = jnp.where(blocks < 0, -codes, codes).astype(np.int8)
-    else:
-        codes = jnp.where(bits == 0, 0, jnp.maximum(level - base, 1)).astype(np.uint8)
+    x = jax.lax.stop_gradient(x)
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+    blocks, axis = _blocked(bits, scales_shape)
+    top, highest = top or (127 if is_signed else 255), blocks.max(axis) >> _DROPPED
     # A NaN or an infinity spoils its block, so that it stays visible.
-    base = jnp.where(base + top > _LARGEST + 1, -1, base)
-    return Int8Blocks(codes.reshape(x.shape), base.squeeze(axis).astype(np.int16))
+    scales = jnp.where(highest > _LARGEST, -1, jnp.maximum(highest + 1 - top, 7)).astype(np.int16)
+    scales = jax.lax.optimization_barrier(scales)  # Or XLA would store the int32 maxima too.
+
+    base, noise = _spread(scales, x), (noise >> (32 - _DROPPED)).astype(jnp.int32)
+    level = jnp.minimum((bits + noise) >> _DROPPED, _LARGEST)
+    # Ending on two arrays of bytes makes a CPU store the codes, not work them out for each reader.
+    if is_signed:
+        survives = noise * 2.0**-_DROPPED * _value(base + 1) < jnp.abs(x)
+        sizes = jnp.maximum(level - base, survives).astype(np.int8)
+        return Int8Blocks(jnp.where(x < 0, -sizes, sizes), scales)
+    sizes = jnp.maximum(level - base, 0).astype(np.uint8)
+    return Int8Blocks(jnp.maximum(sizes, bits != 0), scales)
 
 
 def filled(like: Array, value: Scalar, is_signed: bool) -> Int8Blocks:
@@ -113,21 +122,8 @@ def filled(like: Array, value: Scalar, is_signed: bool) -> Int8Blocks:
     )
 
 
-def in_isolation(compute: Callable[[], Int8Blocks], held: Int8Blocks) -> Int8Blocks:
-    """`compute()`, whose float32 temporaries are gone before the next slot's are made."""
-
-    def branch() -> Int8Blocks:
-        # Always true, but XLA neither fuses nor overlaps work across a branch.
-        return jax.lax.cond(held.scales.ravel()[0] >= -1, compute, lambda: held)
-
-    if not jax.typeof(held.codes).sharding.mesh.empty:
-        return compute()  # The condition would take communication.
-    return jax.lax.platform_dependent(cpu=branch, default=compute)
-
-
 def decode(held: Int8Blocks) -> Array:
     """The float32 values."""
-    codes, axis = _blocked(held.codes.astype(jnp.int32), held.scales.shape)
-    base = split_like(jnp.expand_dims(held.scales.astype(jnp.int32), axis), codes)
+    codes, base = held.codes.astype(jnp.int32), _spread(held.scales, held.codes)
     size = _value(jnp.where(base < 0, 0x7FC, jnp.where(codes == 0, 0, base + jnp.abs(codes))))
-    return split_like(jnp.where(codes < 0, -size, size).reshape(held.codes.shape), held.codes)
+    return jnp.where(codes < 0, -size, size)
