@@ -12,7 +12,6 @@ import re
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 
 _H200 = """
@@ -70,7 +69,7 @@ def devices(count=1):
 
 def measure(function, *args, **jit_options):
     """The `Cost` of `function(*args)` under `jit`: on one card, unless `args` have shardings."""
-    one_card = jax.NamedSharding(jax.sharding.Mesh(np.array(devices()), ("card",)), jax.P())
+    one_card = jax.sharding.SingleDeviceSharding(devices()[0])
 
     def on_card(x):
         sharding = x.sharding if isinstance(x, jax.ShapeDtypeStruct) else None

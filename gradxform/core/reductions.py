@@ -97,7 +97,9 @@ def _groups(leaves: list[Any]) -> Iterator[list[Array]]:
     alike = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
         kind = jax.typeof(leaf)
-        alike[(kind.shape, kind.dtype) if kind.sharding.mesh.empty else index].append(leaf)
+        mesh, spec = kind.sharding.mesh, kind.sharding.spec
+        is_whole = mesh.size <= 1 or (mesh.are_all_axes_explicit and not any(spec))
+        alike[(kind.shape, kind.dtype, mesh) if is_whole else index].append(leaf)
     for group in alike.values():
         if jnp.ndim(group[0]) and not has_at_least(group[0], _SMALL_LEAF + 1):
             yield [jax.lax.concatenate(group, 0)]  # However many, they cost little to copy.

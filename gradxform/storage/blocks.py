@@ -95,11 +95,12 @@ def encode(
     """
     x = jax.lax.stop_gradient(x)
     bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
-    blocks, axis = _blocked(bits, scales_shape)
-    top, highest = top or (127 if is_signed else 255), blocks.max(axis) >> _DROPPED
-    # A NaN or an infinity spoils its block, so that it stays visible.
-    scales = jnp.where(highest > _LARGEST, -1, jnp.maximum(highest + 1 - top, 7)).astype(np.int16)
-    scales = jax.lax.optimization_barrier(scales)  # Or XLA would store the int32 maxima too.
+    top, levels = top or (127 if is_signed else 255), bits >> _DROPPED
+    # A NaN or an infinity spoils its block, so that it stays visible. The maximum comes last, so
+    # that the kernel that takes it writes the scales.
+    wanted = jnp.where(levels > _LARGEST, -1, jnp.maximum(levels + 1 - top, 7)).astype(np.uint16)
+    blocks, axis = _blocked(wanted, scales_shape)
+    scales = jax.lax.bitcast_convert_type(blocks.max(axis), np.int16)
 
     base, noise = _spread(scales, x), (noise >> (32 - _DROPPED)).astype(jnp.int32)
     level = jnp.minimum((bits + noise) >> _DROPPED, _LARGEST)
