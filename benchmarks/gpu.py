@@ -26,7 +26,7 @@ PRECISIONS = {
     "int8-bfloat16": ("int8", "bfloat16", "float32"),
 }
 # Whole steps are of residual gated MLPs: the number of layers, and whether `scan` runs them.
-MODELS = {"scanned": (32, True), "unrolled": (4, False)}
+MODELS = {"scanned": (32, True), "unrolled": (8, False)}
 WIDTH, HIDDEN, TOKENS = 2048, 8192, 512
 
 

@@ -1,6 +1,6 @@
-"""Functions that return their argument, but change which loops XLA's CPU compiler makes.
+"""Functions that return their argument, but change which loops XLA makes.
 
-Accelerators write several arrays in one loop, which these would split, so there they do nothing.
+A CPU writes one array in each loop and a GPU several, so each of these acts on one kind only.
 """
 
 from typing import Any
@@ -38,3 +38,13 @@ def computed_after(earlier: list[Array], x: Array) -> Array:
     if any(not jax.typeof(each).sharding.mesh.empty for each in earlier):
         return x  # One entry of a sharded array would take communication.
     return jax.lax.platform_dependent(cpu=waiting, default=lambda: x)
+
+
+@jax.jit
+def in_place_of(old: Array, x: Array) -> Array:
+    """`x`, as if made from `old`. A GPU's kernel overwrites an input only with such a result."""
+
+    def chosen() -> Array:
+        return jnp.where(jax.lax.optimization_barrier(False), old, x)
+
+    return jax.lax.platform_dependent(cuda=chosen, default=lambda: x)

@@ -18,7 +18,7 @@ from gradxform.base.numerics import widen
 from gradxform.base.squares import squares_of
 from gradxform.base.types import Array, Tree
 from gradxform.jaxpr.availability import may_rewrite
-from gradxform.jaxpr.barriers import computed_after, readable_twice, unmerged
+from gradxform.jaxpr.barriers import computed_after, in_place_of, readable_twice, unmerged
 from gradxform.jaxpr.dataflow import (
     Dataflow,
     Fusion,
@@ -48,6 +48,7 @@ class _Loops:
         stored: Values that are in memory anyway, and so are read, not recomputed.
         awaited: For a new slot, the results that read the old one and so must come first.
         sharing: The slots whose loops share a costly operation with another loop.
+        unrelated: The new slots that are not made from the old ones, which other loops read.
         rereads_quotients: Whether some loop reads a quotient twice, which would store it.
     """
 
@@ -79,6 +80,12 @@ class _Loops:
         uses = collections.Counter(operation for loop in loops for operation in loop.operations)
         shared = {each for each, count in uses.items() if count > 1 and each.primitives & _COSTLY}
         self.sharing = {v for v, loop in self.slots.items() if shared.intersection(loop.operations)}
+        read = {source for loop in loops for source in loop.sources}
+        self.unrelated = {
+            slot
+            for slot, old in flow.replaced.items()
+            if slot in self.slots.keys() - self.stored and old in read and old.aval == slot.aval
+        }
         self.rereads_quotients = _STORES_REREAD_QUOTIENTS and any(map(_rereads_quotient, loops))
 
     def _add_sum(self, operation: Operation) -> None:
@@ -177,6 +184,9 @@ class _Rerun:
                 _run(operation, values)
         last = changed - loops.stored
         state = [self._slot(value) if value in last else values[value] for value in self.flow.state]
+        for k, slot in enumerate(self.flow.state):
+            if slot in loops.unrelated:
+                state[k] = in_place_of(values[self.flow.replaced[slot]], state[k])
         return self.flow.structure.unflatten([*map(values.get, self.flow.updates), *state])
 
     def _own_sources(self, loop: Fusion, barrier: Callable[[Any], Any]) -> Callable[[], list[Any]]:
@@ -236,6 +246,6 @@ def recomputing(function: Callable[[], tuple[Tree, Any]], old: Any) -> tuple[Tre
         return function()
     flow = Dataflow(function, old)
     loops = _Loops(flow)
-    if loops.sums or loops.sharing or loops.awaited or loops.rereads_quotients:
+    if loops.sums or loops.sharing or loops.awaited or loops.unrelated or loops.rereads_quotients:
         return _Rerun(flow, loops).results()
     return flow.as_traced()

@@ -6,20 +6,25 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradxform.base.checks import CountOrSchedule, require_state
+from gradxform.base.checks import CountOrSchedule, require, require_state
 from gradxform.base.compiling import compiled, once_per_shape
 from gradxform.base.numerics import (
     bounded,
     bounded_sum,
     cast,
+    has_at_least,
     is_inexact,
     largest_float,
+    quotient,
+    real_dtype,
     safe_increment,
     value_at,
     widen,
+    working_dtype,
     zero_count,
 )
 from gradxform.base.rounding import Noise, narrowed
+from gradxform.base.squares import LARGE_LEAF
 from gradxform.base.trees import (
     Leaves,
     fitted,
@@ -30,8 +35,10 @@ from gradxform.base.trees import (
 )
 from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
 from gradxform.core.branching import idle_unless, when_gated, where_open, zero_unless
+from gradxform.core.calling import accepted
 from gradxform.core.pair import Recorded, stage, transformation
 from gradxform.core.reductions import global_norm, global_sum
+from gradxform.core.rule import missing_argument
 from gradxform.storage.slots import Slot, is_rounded
 from gradxform.storage.sparse import SparseRows, is_sparse, stored_values
 
@@ -46,6 +53,17 @@ class MultiStepsState(NamedTuple):
     inner_opt_state: Any
     acc_grads: Tree
     skip_state: Any = ()
+
+
+class WeightedMultiStepsState(NamedTuple):
+    """The same, and the total weight of the calls since the last step."""
+
+    mini_step: Array
+    gradient_step: Array
+    inner_opt_state: Any
+    acc_grads: Tree
+    skip_state: Any
+    weight: Array
 
 
 def skip_not_finite(updates: Tree, gradient_step: Array, params: Tree) -> tuple[Array, Any]:
@@ -65,10 +83,21 @@ def skip_large_updates(
     return should_skip, {"should_skip": should_skip, "norm_squared": squared}
 
 
-@compiled
-def _gathered(totals: Tree, updates: Tree, shares: Any, is_skipped: Any, calls: Array) -> Tree:
-    """`totals` with one more gradient in: by `shares` of the old and the new, or else summed."""
-    noise = Noise.fresh(calls)
+def _gathered(
+    is_late: bool, totals: Tree, updates: Tree, shares: Any, is_skipped: Any, calls: Array
+) -> Tree:
+    """`totals` with one more gradient in, by `shares` of the old and the new. A sum has `None`s.
+
+    Each leaf is gathered either early, before the branch that steps, or late. Late, one kernel of
+    an accelerator both gathers and applies the update, but the gradient must be kept until then.
+    So only the largest are late, stacked layers and embeddings: a backward pass keeps those anyway.
+    """
+    kept, added = shares
+    leaves, noise = Leaves(updates), Noise.fresh(calls)
+    sizes = [
+        g.size if has_at_least(g, LARGE_LEAF) and not is_sparse(g) else 0 for g in leaves.values
+    ]
+    least_late = max(sum(sizes) // 16, 1)
 
     @once_per_shape
     def gather(g: Any, total: Array, index: Any) -> Array:
@@ -76,21 +105,40 @@ def _gathered(totals: Tree, updates: Tree, shares: Any, is_skipped: Any, calls: 
         old = widen(total)
         g = cast(g.summed().to_dense() if is_sparse(g) else g, old.dtype)
         if is_skipped is not None:
-            g = jnp.where(is_skipped, 0 if shares is None else old, g)
-        if shares is None:
+            g = jnp.where(is_skipped, 0 if kept is None else old, g)
+        if kept is None:
+            if added is not None:
+                g = jnp.where(jnp.isinf(g), g, bounded(cast(added, g.dtype) * g, largest_float(g)))
             new = bounded_sum(old, jnp.where(jnp.isinf(g), g, bounded(g, largest_float(g) / 2)))
         else:
-            new = shares[0] * old + shares[1] * g
+            new = cast(kept * old + added * g, old.dtype)
         return (
             narrowed(new, total.dtype, noise.bits(new.shape, index)) if is_rounded(total) else new
         )
 
     def treat(g: Any, total: Any, index: int) -> Any:
-        return gather(g, total, index) if g is not None and is_inexact(total) else total
+        if g is None or not is_inexact(total):
+            return total
+        if sizes[index] < least_late:
+            return total if is_late else gather(g, total, index)
+        turns = [lambda: gather(g, total, index), lambda: total]
+        return jax.lax.platform_dependent(cpu=turns[is_late], default=turns[not is_late])
 
-    leaves = Leaves(updates)
     columns = leaves.align(totals, "`state.acc_grads`"), range(len(leaves.values))
     return leaves.rebuild(leaves.map(treat, *columns))
+
+
+_gathered_early = compiled(lambda *args: _gathered(False, *args))
+_gathered_late = compiled(lambda *args: _gathered(True, *args))
+
+
+def _checked_weight(weight: Any, like: Array) -> Array:
+    """One call's weight. A negative one becomes NaN, so that it shows."""
+    if weight is None:
+        raise missing_argument("weight")
+    require(jnp.shape(weight) == (), f"`weight` must be one number, not {jnp.shape(weight)}.")
+    weight = cast(weight, like.dtype)
+    return jnp.where(weight < 0, jnp.nan, weight)
 
 
 def _rows_like(g: Any, total: Any) -> Any:
@@ -121,49 +169,73 @@ def _multi_steps(
     use_grad_mean: bool = True,
     should_skip_update_fn: ShouldSkipUpdateFunction | None = None,
     accumulator_dtype: Any = jnp.float32,
+    weighted: bool = False,
 ) -> GradientTransformation:
     inner = stage(opt)
     slot = Slot(dtype=None if accumulator_dtype == jnp.float32 else accumulator_dtype)
 
-    def init(params: Tree) -> MultiStepsState:
+    def init(params: Tree) -> Any:
         first_value = once_per_shape(slot.first_value)
         totals, skip_state = jax.tree.map(first_value, gradient_point(params)), ()
         if should_skip_update_fn is not None:
             _, shapes = jax.eval_shape(should_skip_update_fn, totals, zero_count(), params)
             skip_state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return MultiStepsState(zero_count(), zero_count(), inner.init(params), totals, skip_state)
+        fields = zero_count(), zero_count(), inner.init(params), totals, skip_state
+        if not weighted:
+            return MultiStepsState(*fields)
+        dtype = real_dtype(working_dtype(*jax.tree.leaves(totals)))
+        return WeightedMultiStepsState(*fields, jnp.zeros((), dtype))
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        require_state(state, MultiStepsState)
+        require_state(state, WeightedMultiStepsState if weighted else MultiStepsState)
+        flush = extra.get("flush", False)
+        require(jnp.shape(flush) == (), f"`flush` must be one boolean, not {jnp.shape(flush)}.")
         is_skipped, skip_state, counts = None, (), jnp.array(True)
         if should_skip_update_fn is not None:
             is_skipped, skip_state = should_skip_update_fn(updates, state.gradient_step, params)
             counts = ~jnp.asarray(is_skipped)
-        gathered = state.mini_step + 1
-        emits = counts & (gathered >= value_at(every_k_schedule, state.gradient_step))
-        shares = (state.mini_step / gathered, 1 / gathered) if use_grad_mean else None
+        gathered = state.mini_step + counts
+        if weighted:
+            weight = jnp.where(counts, _checked_weight(extra.get("weight"), state.weight), 0)
+            is_skipped, whole = weight == 0, state.weight + weight
+            extra["weight"] = whole
+            shares = quotient(state.weight, whole), quotient(weight, whole)
+        else:
+            require(
+                "weight" not in extra or "weight" in accepted(inner, extra),
+                "got `weight`, which it would ignore. Make it with `weighted=True`.",
+            )
+            weight, whole = None, gathered
+            shares = state.mini_step / (state.mini_step + 1), 1 / (state.mini_step + 1)
+        is_full = counts & (gathered >= value_at(every_k_schedule, state.gradient_step))
+        emits = jnp.logical_or(is_full, flush) & (whole != 0)
         calls = state.gradient_step * 65521 + state.mini_step  # Only seeds rounding noise.
-        totals = _gathered(state.acc_grads, updates, shares, is_skipped, calls)
+        how = shares if use_grad_mean else (None, weight), is_skipped, calls
+        totals = _gathered_early(state.acc_grads, updates, *how)
 
         # The step takes the totals' place in memory, so the other branch allocates nothing.
-        gradients = _as_updates(totals, updates)
-        idle = for_each_copy(params, gradients)
+        idle = for_each_copy(params, _as_updates(totals, updates))
 
         def step(gate: Any) -> tuple[Tree, Any]:
+            gradients = _as_updates(_gathered_late(totals, updates, *how), updates)
             given = jax.tree.map(_rows_like, updates, gradients, is_leaf=is_leaf)
             result, new = inner.update(given, state.inner_opt_state, params, only_if=gate, **extra)
             result = fitted(idle, jax.tree.map(_dense, result, is_leaf=is_leaf))
             return where_open(gate, result, idle), new
 
         result, inner_state = when_gated(emits, step, (idle, state.inner_opt_state))
-        kept = zero_unless(~emits, fitted(totals, gradient_point(result)))
-        return idle_unless(emits, result), MultiStepsState(
-            jnp.where(emits, 0, jnp.where(counts, gathered, state.mini_step)),
+        kept = _gathered_late(fitted(totals, gradient_point(result)), updates, *how)
+        fields = (
+            jnp.where(emits, 0, gathered),
             jnp.where(emits, safe_increment(state.gradient_step), state.gradient_step),
             inner_state,
-            kept,
+            zero_unless(~emits, kept),
             skip_state,
         )
+        result = idle_unless(emits, result)
+        if weighted:
+            return result, WeightedMultiStepsState(*fields, jnp.where(emits, 0, whole))
+        return result, MultiStepsState(*fields)
 
     def stepped(old: Any, new: Any, extra: Any) -> Array:
         return new.gradient_step != old.gradient_step
@@ -177,6 +249,7 @@ _multi_steps.__name__ = "MultiSteps"
 class MultiSteps(Recorded):
     """Gather gradients, and run `opt` on them at every `k`th call. Other calls return zeros.
 
+    `update(..., flush=True)` steps at once on what there is, that call's gradient included.
     `SparseRows` are gathered in a whole table. `opt` gets the rows that are not zero.
 
     Args:
@@ -186,6 +259,9 @@ class MultiSteps(Recorded):
         should_skip_update_fn: Given the gradients, the steps made and the parameters, returns
             whether to ignore this call, and a record to keep in the state.
         accumulator_dtype: How to store the gradient. Float32 widens to suit the parameters.
+        weighted: Whether each call takes a `weight=`, such as its number of tokens, by which its
+            gradient counts in the mean or sum. A gradient of weight zero is ignored, even if it
+            is NaN, and no step is made until some call has had weight.
     """
 
     def __new__(
@@ -195,8 +271,9 @@ class MultiSteps(Recorded):
         use_grad_mean: bool = True,
         should_skip_update_fn: ShouldSkipUpdateFunction | None = None,
         accumulator_dtype: Any = jnp.float32,
+        weighted: bool = False,
     ) -> Self:
-        options = use_grad_mean, should_skip_update_fn, accumulator_dtype
+        options = use_grad_mean, should_skip_update_fn, accumulator_dtype, weighted
         return cls.of(_multi_steps(opt, every_k_schedule, *options).update)  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -207,7 +284,7 @@ class MultiSteps(Recorded):
         """The optimizer inside."""
         return self.update.arguments["opt"]
 
-    def has_updated(self, state: MultiStepsState) -> Array:
+    def has_updated(self, state: MultiStepsState | WeightedMultiStepsState) -> Array:
         """Whether the call that returned `state` made a step."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
