@@ -26,7 +26,15 @@ gpu_device_info {
 }
 platform_name: "CUDA"  device_description_str: "NVIDIA H200"
 """
-_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
+_FREE = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "opt-barrier",
+    "after-all",
+}
 _LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)[a-z0-9]*)\[([\d,]*)\]")
 _COLLECTIVE = re.compile(
@@ -63,7 +71,9 @@ class Cost(NamedTuple):
 @functools.cache
 def devices(count=1):
     """Cards to compile for. Build a `Mesh` of them to see a sharded program's collectives."""
-    topology = topologies.get_topology_desc("h200", "cuda", target_config=_H200, topology=f"1x1x{count}")
+    topology = topologies.get_topology_desc(
+        "h200", "cuda", target_config=_H200, topology=f"1x1x{count}"
+    )
     return topology.devices
 
 
@@ -93,7 +103,10 @@ class _Operation(NamedTuple):
 
 def _size(shape):
     arrays = _ARRAY.findall(shape)
-    return sum(int(bits or 8) * math.prod(map(int, filter(None, dims.split(",")))) // 8 for _, bits, dims in arrays)
+    return sum(
+        int(bits or 8) * math.prod(map(int, filter(None, dims.split(",")))) // 8
+        for _, bits, dims in arrays
+    )
 
 
 def _computations(text):
@@ -103,7 +116,9 @@ def _computations(text):
             current = program["ENTRY" if header[1] else header[2]] = {}
         elif found := _LINE.match(line):
             name, shape, kind, operands, rest = found.groups()
-            current[name] = _Operation(_size(shape), kind, re.findall(r"%([^\s,]+)", operands), rest)
+            current[name] = _Operation(
+                _size(shape), kind, re.findall(r"%([^\s,]+)", operands), rest
+            )
     return program
 
 
@@ -112,14 +127,20 @@ def _fusion_bytes(body):
 
     def readers(name):
         direct = [(key, each) for key, each in body.items() if name in each.operands]
-        return [r for key, each in direct for r in (readers(key) if each.kind == "bitcast" else [(name, each)])]
+        return [
+            r
+            for key, each in direct
+            for r in (readers(key) if each.kind == "bitcast" else [(name, each)])
+        ]
 
     total = list(body.values())[-1].size
     for name, operation in body.items():
         if operation.kind == "dynamic-update-slice":
             total -= operation.size - body[operation.operands[1]].size
         elif operation.kind == "parameter":
-            total += min(operation.size, sum(_read(*reader, operation.size) for reader in readers(name)))
+            total += min(
+                operation.size, sum(_read(*reader, operation.size) for reader in readers(name))
+            )
     return total
 
 
@@ -135,16 +156,23 @@ def _traffic(program, name, choose):
     kernels = moved = 0
     for operation in program[name].values():
         called = [each for each in re.findall(r"%([^\s,}]+)", operation.rest) if each in program]
-        count, size = 1, operation.size + sum(program[name][each].size for each in operation.operands)
+        count, size = (
+            1,
+            operation.size + sum(program[name][each].size for each in operation.operands),
+        )
         if operation.kind in _FREE or operation.kind.endswith("-done"):
             continue
         if operation.kind == "fusion":
             size = _fusion_bytes(program[called[0]])
         elif operation.kind in ("conditional", "call"):
-            count, size = choose((_traffic(program, each, choose) for each in called), key=lambda cost: cost[1])
+            count, size = choose(
+                (_traffic(program, each, choose) for each in called), key=lambda cost: cost[1]
+            )
         elif operation.kind == "while":
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', operation.rest)
             body = re.search(r"body=%([^\s,]+)", operation.rest)[1]
-            count, size = (int(trips[1] if trips else 1) * each for each in _traffic(program, body, choose))
+            count, size = (
+                int(trips[1] if trips else 1) * each for each in _traffic(program, body, choose)
+            )
         kernels, moved = kernels + count, moved + size
     return kernels, moved

@@ -159,9 +159,9 @@ __all__ = [
     "SplitRealAndImaginaryState",
     "TraceState",
     "WeightDecaySchedule",
+    "WeightedMultiStepsState",
     "WhitenedFactors",
     "WrappedScheduleState",
-    "WeightedMultiStepsState",
     "ZeroNansState",
     "ZoomLinesearchInfo",
 ]

@@ -31,9 +31,9 @@ def in_passes(function: Callable[[], tuple[Tree, Any]]) -> tuple[Tree, Any]:
         own, loop = passes[number], fusion_of(term, frozenset(_REPEATABLE), state)
         for source in (each for each in loop.sources if each not in own):
             own[source] = values[source]
-            # XLA merges equal arithmetic on equal inputs, so each pass gets one more barrier.
-            for _ in range(number * source.is_large):
-                own[source] = jax.lax.optimization_barrier(own[source])
+            if source.is_large:
+                # XLA merges equal arithmetic on equal inputs, equal barriers included.
+                own[source], _ = jax.lax.optimization_barrier((own[source], number))
         for operation in (each for each in loop.operations if each.outputs[0] not in own):
             operation.run(own)
 

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.base.numerics import widen
+from gradxform.base.settings import settings
 from gradxform.base.squares import squares_of
 from gradxform.base.types import Array, Tree
 from gradxform.jaxpr.availability import may_rewrite
@@ -80,7 +81,8 @@ class _Loops:
         uses = collections.Counter(operation for loop in loops for operation in loop.operations)
         shared = {each for each, count in uses.items() if count > 1 and each.primitives & _COSTLY}
         self.sharing = {v for v, loop in self.slots.items() if shared.intersection(loop.operations)}
-        read = {source for loop in loops for source in loop.sources}
+        # Left to the outermost rewrite, which could not see through what an inner one added.
+        read = {x for loop in loops for x in loop.sources if not settings().rereading}
         self.unrelated = {
             slot
             for slot, old in flow.replaced.items()

@@ -64,16 +64,24 @@ def _two_loops(
             for v, x in zip(vector, memory, strict=True)
         ]
 
-    def backward(q: list[Array], row: Array) -> tuple[list[Array], Array]:
-        alpha = coefficient(s, row, q)
-        return added(q, -alpha, y, row), alpha
+    # Each turn ends on the next one's inner product, so that one kernel can do both.
+    def backward(carry: Any, rows: Any) -> tuple[Any, Array]:
+        q, alpha = carry
+        q = added(q, -alpha, y, rows[0])
+        return (q, coefficient(s, rows[1], q)), alpha
 
-    def forward(r: list[Array], item: tuple[Array, Array]) -> tuple[list[Array], None]:
-        row, alpha = item
-        return added(r, alpha - coefficient(y, row, r), s, row), None
+    def forward(carry: Any, item: Any) -> tuple[Any, None]:
+        (r, factor), (row, next_row, next_alpha) = carry, item
+        r = added(r, factor, s, row)
+        return (r, next_alpha - coefficient(y, next_row, r)), None
 
-    q, alphas = jax.lax.scan(backward, g, order, reverse=True)
-    return jax.lax.scan(forward, [gamma * x for x in q], (order, alphas))[0]
+    older, newer = order[:-1], order[1:]
+    start = g, coefficient(s, order[-1], g)
+    (q, alpha), alphas = jax.lax.scan(backward, start, (newer, older), reverse=True)
+    r = [gamma * x for x in added(q, -alpha, y, order[0])]
+    start = r, alpha - coefficient(y, order[0], r)
+    (r, factor), _ = jax.lax.scan(forward, start, (older, newer, alphas))
+    return added(r, factor, s, order[-1])
 
 
 @transformation
@@ -120,15 +128,23 @@ def scale_by_lbfgs(
         leaves, is_first = TrainedLeaves(updates, params), state.count == 0
         order = (state.count % size + jnp.arange(size, dtype=jnp.int32)) % size
 
-        def remember(now: list[Array], last: Tree, memory: Tree) -> tuple[list[Array], list[Array]]:
+        def remember(now: list[Array], last: Tree, memory: Tree) -> list[Array]:
             pairs = zip(now, leaves.pick(last, "`state`"), strict=True)
             changes = [cast(jnp.where(is_first, 0, a - b), b.dtype) for a, b in pairs]
             pairs = zip(leaves.pick(memory, "`state`"), changes, strict=True)
-            return changes, [jnp.asarray(rows).at[order[-1]].set(x) for rows, x in pairs]
+            return [jnp.asarray(rows).at[order[-1]].set(x) for rows, x in pairs]
 
-        g = [bounded_or_nan(x) for x in leaves.updates]
-        s, all_s = remember(leaves.point, state.params, state.diff_params_memory)
-        y, all_y = remember(g, state.updates, state.diff_updates_memory)
+        point, g = leaves.point, leaves.updates
+        all_s = remember(point, state.params, state.diff_params_memory)
+        all_y = remember(list(map(bounded_or_nan, g)), state.updates, state.diff_updates_memory)
+        # The barriers put the work in an order in which each array can overwrite its predecessor:
+        # the memory, the last point and gradient, and then the parameters. XLA would put off a
+        # plain copy of the point until the end, so this multiplies by a one that it cannot see.
+        all_s, all_y, point, g, one = jax.lax.optimization_barrier((all_s, all_y, point, g, 1.0))
+        point, g = jax.lax.optimization_barrier(
+            ([one * x for x in point], list(map(bounded_or_nan, g)))
+        )
+        s, y = ([rows[order[-1]] for rows in memory] for memory in (all_s, all_y))
         weights = jnp.asarray(state.weights_memory)
         curvature = cast(global_dot(s, y), weights.dtype)
         weights = weights.at[order[-1]].set(_ratio(1, curvature, 0))
@@ -141,7 +157,7 @@ def scale_by_lbfgs(
         direction = _two_loops(g, all_s, all_y, weights, gamma, order)
         return leaves.put(direction, leaves.leaves.tree), ScaleByLBFGSState(
             safe_increment(state.count),
-            leaves.put([jnp.copy(p) for p in leaves.point], state.params),
+            leaves.put(point, state.params),
             leaves.put(g, state.updates),
             leaves.put(all_s, state.diff_params_memory),
             leaves.put(all_y, state.diff_updates_memory),
