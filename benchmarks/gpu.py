@@ -5,6 +5,7 @@ Bytes are for each parameter, and each pair is ours and then Optax's. Times are 
 """
 
 import argparse
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +76,23 @@ def training_cost(library, tx, params, extra=None):
     )
 
 
+def mesh_cost(tx, shapes, dtype, kind, mesh_shape=(8,)):
+    """`step_cost` on eight cards. Each matrix is split over every mesh axis, vectors are not."""
+    names = ("data", "model")[: len(mesh_shape)]
+    cards = np.reshape(cuda_model.devices(8), mesh_shape)
+    mesh = jax.sharding.Mesh(cards, names, axis_types=(kind,) * len(names))
+
+    def placed(x, sharding):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    params = {
+        key: placed(x, jax.NamedSharding(mesh, jax.P(*names) if x.ndim > 1 else jax.P()))
+        for key, x in abstract(shapes, dtype).items()
+    }
+    state = jax.tree.map(placed, jax.eval_shape(tx.init, params), gx.state_shardings(tx, params))
+    return cuda_model.measure(stepper(gx, tx), (params, state), params, donate_argnums=0)
+
+
 def costs(name, shapes, precision="float32", cost=step_cost):
     """Ours and Optax's, for one of `CASES`."""
     case, (storage, *dtypes) = CASES[name], PRECISIONS[precision]
@@ -92,7 +110,7 @@ def per_parameter(sizes, shapes):
 def steps(cases, trees, precisions):
     header = "case", "tree", "precision", "speed-up", "bytes moved", "kernels", "temporaries"
     report = Report("Optimizer steps", *header)
-    for tree, precision, name in ((t, p, c) for t in trees for p in precisions for c in cases):
+    for tree, precision, name in itertools.product(trees, precisions, cases):
         ours, theirs = both = list(costs(name, TREES[tree], precision))
         cycle = CASES[name].cycle
         kernels, moved = zip(*(each.per_call(cycle) for each in both), strict=True)
@@ -106,10 +124,21 @@ def steps(cases, trees, precisions):
 
 def training(cases, models, precisions):
     report = Report("Whole training steps", "case", "model", "precision", "peak bytes")
-    for model, precision, name in ((m, p, c) for m in models for p in precisions for c in cases):
+    for model, precision, name in itertools.product(models, precisions, cases):
         shapes = model_shapes(model)
         peaks = [each.peak for each in costs(name, shapes, precision, training_cost)]
         report.row(name, model, precision, per_parameter(peaks, shapes))
+
+
+def collectives(cases, precisions):
+    report = Report("Collectives on eight cards", "case", "precision", "axes", "collectives")
+    shapes = [(2048, 2048)] * 8 + [(2048, 8192), (2048,)]
+    kinds = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
+    for name, precision, kind in itertools.product(cases, precisions, kinds):
+        tx, (storage, dtype, _) = CASES[name].make(LIBRARIES["ours"]), PRECISIONS[precision]
+        cost = mesh_cost(gx.compress_state(tx, storage) if storage else tx, shapes, dtype, kind)
+        found = ", ".join(f"{number} {each}" for each, number in cost.collectives.items())
+        report.row(name, precision, kind.name, found or "none")
 
 
 def main():
@@ -118,6 +147,7 @@ def main():
     parser.add_argument("--trees", nargs="*", choices=TREES, default=["stacked-700m"])
     parser.add_argument("--models", nargs="*", choices=MODELS, default=[], help="whole steps")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["float32"])
+    parser.add_argument("--collectives", action="store_true", help="on a mesh of eight cards")
     args = parser.parse_args()
     cases = CASES if "all" in (args.cases or ()) else args.cases or HEADLINE
     print(f"## JAX {jax.__version__}, compiled for an NVIDIA H200")
@@ -125,6 +155,8 @@ def main():
         steps(cases, args.trees, args.precisions)
     if args.models:
         training(cases, args.models, args.precisions)
+    if args.collectives:
+        collectives(cases, args.precisions)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,9 @@ SUBJECTS = {
     "apply_if_finite": Subject(gx.apply_if_finite(ADAM, 3)),
     "MultiSteps": Subject(gx.MultiSteps(ADAM, 2)),
     "MultiSteps summing": Subject(gx.MultiSteps(ADAM, 3, use_grad_mean=False)),
+    "MultiSteps weighted": Subject(
+        gx.MultiSteps(ADAM, 2, weighted=True), lambda params, grads: {"weight": 3.0}
+    ),
     "compress_state": Subject(gx.compress_state(ADAM, jnp.int8)),
     "sharded": Subject(sharded(gx.lamb(0.01), {"bias": jax.P("y"), "kernel": jax.P("x", "y")})),
 }

@@ -97,4 +97,4 @@ def test_bfloat16_parameters_are_not_copied(tx):
 def test_int8_state_is_small_at_the_peak_too(dtype):
     state, temporaries = bytes_per_parameter(gx.chain(CLIP, gx.compress_state(ADAMW)), dtype)
     assert state <= 2.2
-    assert state + temporaries <= 5
+    assert temporaries < 0.5
