@@ -1,5 +1,6 @@
 """How one stage calls another: all that the core does between a wrapper and its member."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,8 @@ from gradxform.core.branching import where_open
 from gradxform.core.finishing import in_dtypes_of
 from gradxform.core.rule import missing_argument
 from gradxform.core.traits import Stage, Traits
-from gradxform.jaxpr import has_large_leaves, recomputing
+from gradxform.jaxpr import has_large_leaves, in_passes, recomputing
+from gradxform.storage.slots import is_stored_array
 from gradxform.storage.sparse import dense_only, is_sparse
 
 
@@ -93,7 +95,8 @@ def without_temporaries(update: Callable[[], tuple[Tree, Any]], updates: Tree, o
         with using(rereading=True):
             return update()
 
-    return recomputing(marked, old)
+    has_blocks = any(map(is_stored_array, jax.tree.leaves(old, is_stored_array)))
+    return recomputing(functools.partial(in_passes, marked) if has_blocks else marked, old)
 
 
 def accepted(tx: Stage, extra: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradxform.base.checks import Refusal, blaming
 from gradxform.base.compiling import is_compiling
 from gradxform.base.numerics import cast, is_inexact, working_dtype
+from gradxform.base.settings import settings
 from gradxform.base.shards import require_whole, split_like, varying_axes
 from gradxform.base.trees import is_numeric, is_trained, require_shape, shape_of, structure_of
 from gradxform.base.types import Array
@@ -70,8 +71,9 @@ def step_leaf(
     is_large = not is_sparse(leaf.g) and has_large_leaves(leaf.g)
     if not (is_large and is_compiling() and may_rewrite()):
         return run()
-    has_blocks = any(map(is_stored_array, leaf.held))
-    return recomputing(functools.partial(in_passes, run) if has_blocks else run, leaf.held)
+    # Inside a stage that rereads, the passes are planned over its whole update.
+    has_passes = any(map(is_stored_array, leaf.held)) and not settings().rereading
+    return recomputing(functools.partial(in_passes, run) if has_passes else run, leaf.held)
 
 
 def _apply(

@@ -14,7 +14,7 @@ from gradxform.base.types import Tree
 from gradxform.jaxpr.dataflow import Dataflow, Operation, Value, fusion_of, is_reduction
 from gradxform.jaxpr.primitives import Trait, names_with
 
-_REPEATABLE = {"reshape"}.union(*map(names_with, [Trait.ELEMENTWISE, Trait.FUSES_INTO_LOOP]))
+_REPEATABLE = names_with(Trait.ELEMENTWISE) | names_with(Trait.FUSES_INTO_LOOP) | {"reshape"}
 
 
 def in_passes(function: Callable[[], tuple[Tree, Any]]) -> tuple[Tree, Any]:
@@ -23,12 +23,12 @@ def in_passes(function: Callable[[], tuple[Tree, Any]]) -> tuple[Tree, Any]:
     Reductions that do not wait for each other share a pass, and so can share a kernel.
     """
     flow = Dataflow(function, ())
-    values, state = dict(flow.given), set(flow.state)
+    values, state, written = dict(flow.given), set(flow.state), set[Value]()
     waits = collections.Counter[Value]()  # How many reductions in a row lead up to each value.
     passes = collections.defaultdict[int, dict[Value, Any]](dict)
 
     def repeat(term: Value, number: int) -> None:
-        own, loop = passes[number], fusion_of(term, frozenset(_REPEATABLE), state)
+        own, loop = passes[number], fusion_of(term, _REPEATABLE, written)
         for source in (each for each in loop.sources if each not in own):
             own[source] = values[source]
             if source.is_large:
@@ -51,4 +51,6 @@ def in_passes(function: Callable[[], tuple[Tree, Any]]) -> tuple[Tree, Any]:
         else:
             operation.run(values)
         waits.update(dict.fromkeys(operation.outputs, number))
+        if number:  # New codes are read back. Other state is left for the last pass to write.
+            written |= state.intersection(operation.outputs)
     return flow.structure.unflatten([values[each] for each in (*flow.updates, *flow.state)])

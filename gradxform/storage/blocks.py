@@ -19,6 +19,7 @@ from gradxform.base.types import Array, Scalar
 _BLOCK = 32
 _DROPPED = 20  # Bits of the mantissa that a code leaves out.
 _LARGEST = 0x7F7  # The largest finite level.
+_NAN, _SIGN = 0x7FC, 0x800
 
 
 class Int8Blocks(NamedTuple):
@@ -78,11 +79,11 @@ def _spread(scales: Array, like: Array) -> Array:
     """The scale of each entry of `like`. Kernels can be merged only if they have one shape."""
     blocks, axis = _blocked(like, scales.shape)
     spread = jnp.broadcast_to(jnp.expand_dims(scales, axis), blocks.shape)
-    return split_like(split_like(spread, blocks).reshape(like.shape), like).astype(jnp.int32)
+    return split_like(split_like(spread, blocks).reshape(like.shape), like)
 
 
 def _value(level: Array) -> Array:
-    return jax.lax.bitcast_convert_type(level << _DROPPED, jnp.float32)
+    return jax.lax.bitcast_convert_type(level.astype(jnp.int32) << _DROPPED, jnp.float32)
 
 
 def encode(
@@ -95,7 +96,7 @@ def encode(
     """
     x = jax.lax.stop_gradient(x)
     bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
-    top, levels = top or (127 if is_signed else 255), bits >> _DROPPED
+    top, levels = top or (127 if is_signed else 255), (bits >> _DROPPED).astype(np.int16)
     # A NaN or an infinity spoils its block, so that it stays visible. The maximum comes last, so
     # that the kernel that takes it writes the scales.
     wanted = jnp.where(levels > _LARGEST, -1, jnp.maximum(levels + 1 - top, 7)).astype(np.uint16)
@@ -103,7 +104,7 @@ def encode(
     scales = jax.lax.bitcast_convert_type(blocks.max(axis), np.int16)
 
     base, noise = _spread(scales, x), (noise >> (32 - _DROPPED)).astype(jnp.int32)
-    level = jnp.minimum((bits + noise) >> _DROPPED, _LARGEST)
+    level = jnp.minimum(((bits + noise) >> _DROPPED).astype(np.int16), _LARGEST)
     # Ending on two arrays of bytes makes a CPU store the codes, not work them out for each reader.
     if is_signed:
         survives = noise * 2.0**-_DROPPED * _value(base + 1) < jnp.abs(x)
@@ -125,6 +126,8 @@ def filled(like: Array, value: Scalar, is_signed: bool) -> Int8Blocks:
 
 def decode(held: Int8Blocks) -> Array:
     """The float32 values."""
-    codes, base = held.codes.astype(jnp.int32), _spread(held.scales, held.codes)
-    size = _value(jnp.where(base < 0, 0x7FC, jnp.where(codes == 0, 0, base + jnp.abs(codes))))
-    return jnp.where(codes < 0, -size, size)
+    codes, base = held.codes.astype(np.int16), _spread(held.scales, held.codes)
+    is_signed = held.codes.dtype == np.int8
+    level = jnp.where(codes == 0, 0, base + (jnp.abs(codes) if is_signed else codes))
+    level = jnp.where(base < 0, _NAN, level)
+    return _value(level | (codes & _SIGN) if is_signed else level)
