@@ -22,6 +22,8 @@ class MultiSteps:
     A subclass may have any constructor, set those attributes, and override `init` or `update`.
     """
 
+    _weighted = False  # For a subclass whose constructor sets only Optax's attributes.
+
     def __init__(
         self,
         opt: GradientTransformation,
@@ -29,12 +31,14 @@ class MultiSteps:
         use_grad_mean: bool = True,
         should_skip_update_fn: Any = None,
         accumulator_dtype: Any = jnp.float32,
+        weighted: bool = False,
     ) -> None:
         self._opt = opt
         self._every_k_schedule = functools.partial(value_at, every_k_schedule)
         self._use_grad_mean = use_grad_mean
         self._should_skip_update_fn = should_skip_update_fn or _never_skip
         self._accumulator_dtype = accumulator_dtype
+        self._weighted = weighted
 
     @functools.wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +53,7 @@ class MultiSteps:
 
     def _current(self) -> GradientTransformation:
         skip = None if self._should_skip_update_fn is _never_skip else self._should_skip_update_fn
-        options = self._use_grad_mean, skip, self._accumulator_dtype
+        options = self._use_grad_mean, skip, self._accumulator_dtype, self._weighted
         return gx.MultiSteps(self._opt, self._every_k_schedule, *options)
 
     def init(self, params: Tree) -> Any:
