@@ -1,6 +1,6 @@
 """What steps cost on an H200, by its real compiler: no card is needed, and no clock is read.
 
-Install the extra `cuda-model`, and run `JAX_PLATFORMS=cpu pytest tests/test_gpu_costs.py`.
+Install the extra `cuda-model`, and run `JAX_PLATFORMS=cpu pytest --wide tests/test_gpu_costs.py`.
 """
 
 import math
