@@ -66,7 +66,9 @@ def where_open(gate: Any, new: Tree, old: Tree) -> Tree:
 @compiled
 def zero_unless(condition: Any, tree: Tree) -> Tree:
     """The real and complex leaves where `condition` holds, else zeros, even in place of NaN."""
-    return _filled_unless(condition, tree, 0.0)
+    # The condition is the zero. XLA would share a constant one with the zeros that gradients start
+    # from, and store an array of them.
+    return _filled_unless(condition, tree, condition)
 
 
 @compiled
@@ -75,5 +77,5 @@ def idle_unless(condition: Any, updates: Tree) -> Tree:
     return _filled_unless(condition, updates, -0.0)
 
 
-def _filled_unless(condition: Any, tree: Tree, value: float) -> Tree:
+def _filled_unless(condition: Any, tree: Tree, value: Any) -> Tree:
     return jax.tree.map(lambda x: jnp.where(condition, x, value) if is_inexact(x) else x, tree)
