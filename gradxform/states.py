@@ -67,8 +67,8 @@ from gradxform.transforms.monitoring import MonitorState, SnapshotState
 from gradxform.transforms.periodic import ApplyEvery
 from gradxform.transforms.plateau import ReduceLROnPlateauState
 from gradxform.transforms.weight_decay import WeightDecaySchedule
-from gradxform.wrappers.averaging import AverageParamsState
 from gradxform.wrappers.accumulation import MultiStepsState, WeightedMultiStepsState
+from gradxform.wrappers.averaging import AverageParamsState
 from gradxform.wrappers.compensation import CompensationState
 from gradxform.wrappers.complex_parts import SplitRealAndImaginaryArrays, SplitRealAndImaginaryState
 from gradxform.wrappers.conditional import ConditionallyMaskState, ConditionallyTransformState
