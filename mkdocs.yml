@@ -14,6 +14,7 @@ nav:
       - Every optimizer: optimizers.md
       - Half precision: half-precision.md
       - Compressed state: compressed-state.md
+      - Fitting a larger model: larger-models.md
       - Sparse rows: sparse-rows.md
       - Scaling out: scaling-out.md
       - Resuming: resuming.md

@@ -126,6 +126,7 @@ from gradxform.sparse_grad import sparse_value_and_grad
 from gradxform.storage.slots import Slot
 from gradxform.storage.sparse import SparseRows
 from gradxform.targets import incremental_update, periodic_update
+from gradxform.training.step import train_step
 from gradxform.transforms.averaging import ema
 from gradxform.transforms.clipping import (
     adaptive_grad_clip,
@@ -168,6 +169,7 @@ from gradxform.wrappers.layout import compress_state, flatten
 from gradxform.wrappers.lookahead import LookaheadParams, lookahead
 from gradxform.wrappers.loss_scaling import scale_loss, with_loss_scaling
 from gradxform.wrappers.masks import masked, partition
+from gradxform.wrappers.offloading import offload_state
 from gradxform.wrappers.selection import groups, scale_by_path, select
 from gradxform.wrappers.spikes import skip_spikes
 from gradxform.wrappers.stacking import stacked
@@ -295,6 +297,7 @@ __all__ = [
     "normalize_by_update_norm",
     "normuon",
     "novograd",
+    "offload_state",
     "optimistic_adam",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
@@ -405,6 +408,7 @@ __all__ = [
     "to_config",
     "to_optax",
     "trace",
+    "train_step",
     "transformation",
     "tree",
     "value_and_grad_from_state",

@@ -20,6 +20,7 @@ from gradxform.base.numerics import (
     widen,
     working_dtype,
 )
+from gradxform.base.settings import settings
 from gradxform.base.shards import require_whole
 from gradxform.base.squares import is_tiny, scaled_squares, scales
 from gradxform.base.trees import is_leaf, is_numeric
@@ -99,7 +100,8 @@ def _groups(leaves: list[Any]) -> Iterator[list[Array]]:
         kind = jax.typeof(leaf)
         mesh, spec = kind.sharding.mesh, kind.sharding.spec
         is_whole = mesh.size <= 1 or (mesh.are_all_axes_explicit and not any(spec))
-        alike[(kind.shape, kind.dtype, mesh) if is_whole else index].append(leaf)
+        may_join = is_whole and settings().rewrites  # `train_step` needs each leaf's own sum.
+        alike[(kind.shape, kind.dtype, mesh) if may_join else index].append(leaf)
     for group in alike.values():
         if jnp.ndim(group[0]) and not has_at_least(group[0], _SMALL_LEAF + 1):
             yield [jax.lax.concatenate(group, 0)]  # However many, they cost little to copy.

@@ -1,8 +1,9 @@
 """Functions that return their argument, but change which loops XLA makes.
 
-A CPU writes one array in each loop and a GPU several, so each of these acts on one kind only.
+A CPU writes one array in each loop and a GPU several, so most of these act on one kind only.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,3 +49,17 @@ def in_place_of(old: Array, x: Array) -> Array:
         return jnp.where(jax.lax.optimization_barrier(False), old, x)
 
     return jax.lax.platform_dependent(cuda=chosen, default=lambda: x)
+
+
+def stored(compute: Callable[[], Array], natural: Array) -> Array:
+    """`compute()`, which XLA will not fuse into its readers on any device.
+
+    `natural` is any traced number that is not negative, such as a loop's index.
+    """
+
+    def in_a_branch() -> Array:  # The CPU's compiler drops barriers before it fuses.
+        return jax.lax.cond(natural >= 0, compute, lambda: jnp.zeros_like(compute()))
+
+    return jax.lax.platform_dependent(
+        cpu=in_a_branch, default=lambda: jax.lax.optimization_barrier(compute())
+    )

@@ -18,7 +18,7 @@ from gradxform.base.shards import Shard, Split, model_axes, shard_count, varied,
 from gradxform.base.types import Tree
 from gradxform.jaxpr.availability import require_reading
 from gradxform.jaxpr.interpreter import evaluate
-from gradxform.jaxpr.primitives import Trait, called_jaxpr, has_trait
+from gradxform.jaxpr.primitives import Trait, called_jaxpr, has_trait, scan_counts
 from gradxform.jaxpr.splittable_axes import labels_of
 from gradxform.jaxpr.unstable import bind
 
@@ -222,16 +222,7 @@ def _while(eqn: Any, inputs: list[Shard]) -> list[Shard]:
 
 def _scan(eqn: Any, inputs: list[Shard]) -> list[Shard]:
     params, match_types = eqn.params, _type_matcher(inputs)
-    # Only what is scanned over, or stacked, has another rank inside the loop.
-    count = sum(
-        x.aval.ndim == y.ndim for x, y in zip(eqn.outvars, params["jaxpr"].out_avals, strict=True)
-    )
-    i = (
-        sum(
-            x.aval.ndim == y.ndim for x, y in zip(eqn.invars, params["jaxpr"].in_avals, strict=True)
-        )
-        - count
-    )
+    i, count = scan_counts(eqn)
     carry, rows = inputs[i : i + count], inputs[i + count :]
     splits, row_splits = [x.split for x in carry], [x.split[1:] for x in rows]
     stacked: list[Split] = []

@@ -65,3 +65,14 @@ def names_with(trait: Trait) -> frozenset[str]:
 def called_jaxpr(eqn: Any) -> Any:
     """The jaxpr that an equation with `Trait.CALLS` runs."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many after those are carried."""
+    body = eqn.params["jaxpr"]
+
+    def unstacked(outside: Any, inside: Any) -> int:
+        return sum(x.aval.ndim == y.ndim for x, y in zip(outside, inside, strict=True))
+
+    carried = unstacked(eqn.outvars, body.out_avals)
+    return unstacked(eqn.invars, body.in_avals) - carried, carried

@@ -25,11 +25,16 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
     return list(_extension("core").jaxprs_in_params(eqn.params))
 
 
+def context_of(eqn: Any) -> Any:
+    """A context with the mesh and the options that an equation was traced under."""
+    return eqn.ctx.manager
+
+
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     """Run one equation on `inputs`. Profiles and errors still show where it was written."""
     source, origin = _extension("source_info_util"), eqn.source_info
     scopes = source.current_name_stack() + origin.name_stack
-    with source.user_context(origin.traceback, name_stack=scopes), eqn.ctx.manager:
+    with source.user_context(origin.traceback, name_stack=scopes), context_of(eqn):
         result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 

@@ -54,7 +54,9 @@ def on_any_axes(
             given = [(leaves[0], state) for leaves, state in rows]
             specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, given)
             function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)
-        results = function([(list(map(insulated, xs)), state) for xs, state in rows], shared)
+        if settings().rewrites:
+            rows = [(list(map(insulated, xs)), state) for xs, state in rows]
+        results = function(rows, shared)
         if not mesh.auto_axes:
             return results
         return [
@@ -119,8 +121,9 @@ def divided(rule: Callable[..., Tree], batches: Tree, shared: dict[str, Array], 
 
     The rule returns arrays shaped like its first and last arguments. The exchange is spelled out
     because the compiler would gather the batch, and run a QR or an `eigh` whole on every device.
+    Without rewrites it is left to the compiler, so that `train_step` can take a layer at a time.
     """
-    if mesh is None:
+    if mesh is None or not settings().rewrites:
         return by_first_axis(functools.partial(rule, **shared), batches)
     count, names = len(batches[0]), _free_axes(mesh)
     splits = jax.tree.map(lambda x: _splits(x.shape, mesh), batches)

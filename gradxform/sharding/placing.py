@@ -126,7 +126,9 @@ def state_shardings(
             names if size % _count(names, mesh) == 0 else ()
             for names, size in zip(split_of(spec, 0), x.shape, strict=False)
         ]
-        return jax.NamedSharding(mesh, spec_of(tuple(split)))
+        is_offloaded = path in found and found[path].memory_space == jax.memory.Space.Host
+        kind = "pinned_host" if is_offloaded else None
+        return jax.NamedSharding(mesh, spec_of(tuple(split)), memory_kind=kind)
 
     return structure_of(state).unflatten(
         map(sharding_of, bare_paths(state), jax.tree.leaves(state))

@@ -19,5 +19,6 @@ SUBJECTS = {
         gx.MultiSteps(ADAM, 2, weighted=True), lambda params, grads: {"weight": 3.0}
     ),
     "compress_state": Subject(gx.compress_state(ADAM, jnp.int8)),
+    "offload_state": Subject(gx.offload_state(ADAM)),
     "sharded": Subject(sharded(gx.lamb(0.01), {"bias": jax.P("y"), "kernel": jax.P("x", "y")})),
 }

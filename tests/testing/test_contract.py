@@ -19,9 +19,12 @@ CHECKS = {check.__name__: check for check in testing.CHECKS}
 
 # Seven does not divide the number of checks, so the quick run has a different one for each name.
 @pytest.mark.parametrize(("name", "check"), sampled(itertools.product(NAMES, CHECKS), 7))
-def test_contract(name, check):
+def test_contract(name, check, request):
     if check == "check_sharding" and (reason := missing_devices()):
         pytest.skip(reason)
+    if (name, check) == ("offload_state", "check_derivatives"):
+        why = "JAX cannot differentiate a scan whose carry is in host memory"
+        request.applymarker(pytest.mark.xfail(reason=why, raises=ValueError))
     CHECKS[check](subject_of(name))
 
 

@@ -25,6 +25,7 @@ from gradxform.extend import (
     on_any_axes,
     require,
     require_whole,
+    settings,
     shape_of,
     spread,
     working_dtype,
@@ -112,8 +113,9 @@ class Matrices:
         groups = collections.defaultdict(list)
         for k, view in self.views.items():
             dtype = working_dtype(values[k], *jax.tree.leaves(states[k]))
-            groups[view.batch_shape[1:], dtype].append(k)
-        for (_, dtype), group in groups.items():
+            # Joining leaves only saves time, and hides their layers from `train_step`.
+            groups[view.batch_shape[1:], dtype, settings().rewrites or (k,)].append(k)
+        for (_, dtype, _), group in groups.items():
             rows = [([cast(x[k], dtype) for x in columns], states[k]) for k in group]
             like = [(self.bare.values[k], states[k]) for k in group]
             mesh = mesh_of(rows)

@@ -1,0 +1,1 @@
+"""A training step that takes the gradient itself, and so need not store all of it."""
