@@ -12,7 +12,14 @@ from gradxform.base.numerics import (
     safe_increment,
     square,
 )
-from gradxform.base.types import EmptyState, GradientTransformation, Schedule
+from gradxform.base.types import (
+    AnyTransformation,
+    EmptyState,
+    GradientTransformation,
+    OptState,
+    Schedule,
+    Tree,
+)
 from gradxform.config import from_config, to_config
 from gradxform.convert import Conversion, convert_state
 from gradxform.core.applying import apply_updates
@@ -176,6 +183,7 @@ from gradxform.wrappers.stacking import stacked
 
 __all__ = [
     "AllLeaves",
+    "AnyTransformation",
     "Conversion",
     "Count",
     "Decay",
@@ -190,12 +198,14 @@ __all__ = [
     "Member",
     "MultiSteps",
     "NonNegative",
+    "OptState",
     "Positive",
     "Rate",
     "Schedule",
     "Slot",
     "SparseRows",
     "Stage",
+    "Tree",
     "accumulate_squares",
     "acprop",
     "adabelief",

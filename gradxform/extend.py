@@ -73,6 +73,7 @@ from gradxform.base.trees import (
     structure_of,
 )
 from gradxform.base.types import (
+    AnyTransformation,
     Array,
     EmptyState,
     GradientTransformation,
@@ -113,6 +114,7 @@ from gradxform.wrappers.masks import MaskedState, masked_rule
 
 __all__ = [
     "AllLeaves",
+    "AnyTransformation",
     "Array",
     "Count",
     "Decay",

@@ -1,72 +1,26 @@
 """Masks and labels: trees, prefixes of trees, or functions of the parameters."""
 
-import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradxform.base.boxes import content, is_variable, unboxed
+from gradxform.base.boxes import unboxed
 from gradxform.base.checks import Refusal
 from gradxform.base.numerics import dtype_of
-from gradxform.base.settings import settings, using
+from gradxform.base.settings import Prehashed, settings, using
 from gradxform.base.stacks import one_layer_of
 from gradxform.base.trees import differences, gradient_point, is_leaf, shape_of, structure_of
 from gradxform.base.types import Mask, OneLeaf, Tree
-
-
-class _VariableLeaf:
-    """An NNX variable that is one leaf, with the same path as its bare array.
-
-    It passes `isinstance` as the variable does, so a function can select by type or by path.
-    """
-
-    def __init__(self, variable: Any) -> None:
-        self._variable = variable
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self._variable)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._variable, name)
-
-    def __len__(self) -> int:
-        return len(self._variable)
-
-    def __jax_array__(self) -> Any:
-        return content(self._variable)
-
-
-# `nnx.Optimizer` gives `update` bare arrays, and a function of their types must answer as it did in
-# `init`. So each function's last boxes are remembered, by the structure of the bare tree.
-_boxes_seen = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()
-
-
-def with_variables(function: Callable[..., Any], tree: Tree) -> Tree:
-    """`tree` as a mask or label function sees it: with NNX's variables, each as one leaf."""
-    tree = jax.tree.map(lambda x: x._variable if type(x) is _VariableLeaf else x, tree)
-    plain = structure_of(unboxed(tree))
-    if plain != structure_of(tree):
-        with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
-            _boxes_seen.setdefault(function, {})[plain] = structure_of(tree)
-    else:
-        boxes = next((seen for key, seen in _boxes_seen.items() if key is function), {})
-        if plain not in boxes:
-            return tree
-        tree = boxes[plain].unflatten(jax.tree.leaves(tree))
-    return jax.tree.map(
-        lambda x: _VariableLeaf(x) if is_variable(x) else x, tree, is_leaf=is_variable
-    )
+from gradxform.base.variables import on_variables
 
 
 def resolve_labels(labels: Mask, tree: Tree, name: str, allowed: Any) -> Tree:
     """The argument `name` as a prefix of `tree`, each of its leaves one of `allowed`."""
     # An Equinox model is callable, and so is a tree of labels in its shape.
     if callable(labels) and type(labels) is not type(tree):
-        labels = labels(with_variables(labels, one_layer_of(tree)))
+        labels = on_variables(labels, one_layer_of(tree))
     labels = unboxed(labels)
 
     def checked(path: Any, label: Any) -> Any:
@@ -124,33 +78,20 @@ def leaf_mask(mask: Mask, updates: Tree, params: Tree) -> list[bool] | None:
     return flags
 
 
-class _Outline:
-    """A model's structure, shapes and dtypes. It is in `jit`'s cache keys, so hashes quickly."""
-
-    def __init__(self, tree: Tree) -> None:
-        kinds = tuple((shape_of(x), dtype_of(x)) for x in jax.tree.leaves(tree, _is_one_leaf))
-        self.key = structure_of(tree, _is_one_leaf), kinds
-        self._hash = hash(self.key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Outline) and self.key == other.key)
-
-
 def _is_one_leaf(node: Any) -> bool:
     return isinstance(node, OneLeaf)
 
 
 def showing_part_of(model: Tree) -> Any:
     """A context for a stage that is given only some leaves of `model`. See `whole_model`."""
-    return using(model=settings().model or _Outline(model))
+    leaves, structure = jax.tree.flatten(model, _is_one_leaf)
+    outline = structure, tuple((shape_of(x), dtype_of(x)) for x in leaves)
+    return using(model=settings().model or Prehashed(outline))
 
 
 def whole_model() -> Tree:
     """The tree that the outermost mask was given, with abstract leaves; `None` outside any mask."""
     if settings().model is None:
         return None
-    structure, kinds = settings().model.key
+    structure, kinds = settings().model.value
     return structure.unflatten(jax.ShapeDtypeStruct(*kind) for kind in kinds)

@@ -6,6 +6,19 @@ from typing import Any, NamedTuple
 import jax
 
 
+class Prehashed:
+    """A large setting. `jit` hashes the settings at every call, so this does that once."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Prehashed) and self.value == other.value)
+
+
 class Settings(NamedTuple):
     """The settings in force while a transformation is traced.
 
@@ -17,6 +30,7 @@ class Settings(NamedTuple):
         model: The whole model, for a stage that a mask shows only some of its leaves.
         stacks: The path of each stacked leaf, with the axes that count its layers (`stacked`).
         layer_maps: How many `vmap`s over such axes this is traced in.
+        variables: The types of the variables, if the model is one of NNX.
         differentiated: Whether `init` is given values that are being differentiated.
         compiling: Whether this is inside a `compiled` function.
         rereading: Whether an outer stage will rewrite this trace to spare temporaries.
@@ -29,6 +43,7 @@ class Settings(NamedTuple):
     model: Any = None
     stacks: frozenset[tuple[str, tuple[int, ...]]] = frozenset()
     layer_maps: int = 0
+    variables: Any = None
     differentiated: bool = False
     compiling: bool = False
     rereading: bool = False

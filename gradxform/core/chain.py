@@ -8,7 +8,7 @@ import jax
 
 from gradxform.base.checks import require, require_keys, require_parts
 from gradxform.base.compiling import is_compiling
-from gradxform.base.types import EmptyState, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, EmptyState, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.roles import Yields, followed_by
 from gradxform.core.traits import Member, Stage
@@ -16,7 +16,7 @@ from gradxform.core.walk import walk
 
 
 @transformation
-def chain(*args: GradientTransformation) -> GradientTransformation:
+def chain(*args: AnyTransformation) -> GradientTransformation:
     """Apply transformations in order, each to the result of the one before.
 
     Any `(init, update)` pair can be a member, and gets the extra arguments that it accepts.
@@ -74,7 +74,7 @@ def _frozen(members: list[Stage]) -> Callable[[Tree], set[str]] | None:
 
 
 @transformation
-def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformation:
+def named_chain(*args: tuple[str, AnyTransformation]) -> GradientTransformation:
     """`chain` for `(name, transformation)` pairs. The state is a dictionary by name."""
     is_named = all(len(arg) == 2 and isinstance(arg[0], str) for arg in args)
     require(is_named, "pass each member as `(name, transformation)`.")

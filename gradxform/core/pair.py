@@ -15,6 +15,7 @@ from gradxform.base.settings import using
 from gradxform.base.shards import beside
 from gradxform.base.trees import all_numeric, numeric_gradients, numeric_part
 from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.variables import Variables
 from gradxform.core.applying import note_rounded
 from gradxform.core.calling import accepted, as_stage, call, call_foreign
 from gradxform.core.finishing import finished, half_precision_steps
@@ -29,15 +30,19 @@ P = ParamSpec("P")
 class _Half(Recipe):
     """What `init` and `update` of a recorded transformation share."""
 
+    @functools.cached_property
+    def variables(self) -> Variables:
+        """What `init` has seen of NNX's variables. The two halves of a pair share it."""
+        return Variables()
+
     def body(self) -> Stage:
         """Run the factory, and make a stage of what it returns."""
         built = self.build()
         if isinstance(built, Recorded):
             return stage(built)
-        inside = [] if isinstance(built, Stage) else transformations_in(self.arguments)
-        return (
-            as_stage(built).declaring(yields=_unfinished_in(inside)) if inside else as_stage(built)
-        )
+        if isinstance(built, Stage):
+            return built
+        return as_stage(built).declaring(yields=_unfinished_in(transformations_in(self.arguments)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (Recorded.of(self), type(self).__name__.lower())
@@ -55,10 +60,10 @@ class Init(_Half):
     @with_short_refusals
     def __call__(self, params: Tree) -> Any:
         params = jax.tree.map(_on_device, numeric_part(params))
-        with blaming(self.name):
+        self.variables.note(params)
+        differentiated = any(map(is_differentiated, jax.tree.leaves((self.children, params))))
+        with self.variables.shown(), using(differentiated=differentiated), blaming(self.name):
             require_finished(self.lasting_body.traits.yields, params)
-        inputs = jax.tree.leaves((self.children, params))
-        with using(differentiated=any(map(is_differentiated, inputs))):
             state = self.as_member(params)
         return state if self.is_traceable else beside(params, state)
 
@@ -77,14 +82,15 @@ class Update(_Half):
     def __call__(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
-        with blaming(self.name):
+        with self.variables.shown(), blaming(self.name):
             updates, params = numeric_gradients(updates, params), numeric_part(params)
             steps = half_precision_steps(self.lasting_body.traits, state, updates, params)
-        arguments = updates, state, params, self._used(extra), steps.inexact
-        if self.is_traceable and all_numeric(arguments[3]):
-            updates, state = _compiled_step(self.pinned, *arguments)
-        else:
-            updates, state = as_the_caller_does(_step, self, *arguments)
+            extra = self._used(extra)
+            arguments = updates, state, params, extra, steps.inexact
+            if self.is_traceable and all_numeric(extra):
+                updates, state = _compiled_step(self.pinned, *arguments)
+            else:
+                updates, state = as_the_caller_does(_step, self, *arguments)
         if steps.all:
             note_rounded(updates, params, steps.all)
         return updates, state
@@ -132,7 +138,9 @@ class Recorded(GradientTransformation):
     def of(cls, recipe: Recipe) -> Self:
         """The pair that `recipe` describes."""
         parts = recipe.blueprint, recipe.children
-        return tuple.__new__(cls, (Init(*parts), Update(*parts)))
+        init, update = Init(*parts), Update(*parts)
+        update.variables = init.variables
+        return tuple.__new__(cls, (init, update))
 
     @property
     def recipe(self) -> Recipe:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from gradxform.base.boxes import unboxed
 from gradxform.base.labels import showing_part_of
-from gradxform.base.trees import gradient_point, numeric_part, structure_of
-from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.trees import gradient_point, numeric_part
+from gradxform.base.types import AnyTransformation, Tree
+from gradxform.base.variables import Variables
 from gradxform.core.pair import stage, transformations_in
 from gradxform.core.roles import trained_paths
 from gradxform.core.schedule import RecordedSchedule
@@ -18,7 +19,7 @@ from gradxform.inspection.opening import inputs_of, members_of
 from gradxform.inspection.table import Table
 
 
-def describe(tx: GradientTransformation, params: Tree, *, max_leaves: int = 3) -> Table:
+def describe(tx: AnyTransformation, params: Tree, *, max_leaves: int = 3) -> Table:
     """The stages of `tx`, their hyperparameters, the leaves each touches, and their state's size.
 
     Nothing is allocated, and `params` may be abstract. The result shows as text in a terminal and
@@ -26,11 +27,9 @@ def describe(tx: GradientTransformation, params: Tree, *, max_leaves: int = 3) -
     """
     boxed = jax.eval_shape(lambda tree: tree, numeric_part(params))
     params = unboxed(boxed)
-    if structure_of(boxed) != structure_of(params):
-        jax.eval_shape(stage(tx).init, boxed)  # A mask may select by the types of NNX's variables.
-    state = _first_state(stage(tx), params)
     total = len(trained_paths(params))
-    with showing_part_of(gradient_point(params)):
+    with Variables().note(boxed).shown(), showing_part_of(gradient_point(params)):
+        state = _first_state(stage(tx), params)
         rows = [
             [name, settings, _leaves(paths, total, max_leaves), f"{size:,}"]
             for name, settings, paths, size in _rows(Member(stage(tx), state), params, 0)

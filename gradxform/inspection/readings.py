@@ -11,7 +11,8 @@ from gradxform.base.checks import Refusal, blaming, require
 from gradxform.base.labels import showing_part_of
 from gradxform.base.settings import using
 from gradxform.base.trees import gradient_point, numeric_part
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, Tree
+from gradxform.base.variables import Variables
 from gradxform.core.pair import stage, transformations_in
 from gradxform.core.reductions import global_norm
 from gradxform.core.traits import Member, Stage
@@ -19,7 +20,7 @@ from gradxform.inspection.opening import inputs_of, members_of
 
 
 def stage_norms(
-    tx: GradientTransformation, grads: Tree, state: Any, params: Tree = None, **extra: Any
+    tx: AnyTransformation, grads: Tree, state: Any, params: Tree = None, **extra: Any
 ) -> dict[str, Array]:
     """The global norm of the gradient, then of the update after each stage.
 
@@ -29,8 +30,9 @@ def stage_norms(
     """
     updates, params = numeric_part(grads), numeric_part(params)
     norms = collections.OrderedDict(gradient=global_norm(updates))
+    model = gradient_point(updates if params is None else params)
     # A rule inside `flatten` is called on its own here, and knows packed state by its structure.
-    with showing_part_of(gradient_point(updates if params is None else params)), using(packs=True):
+    with Variables().note(model).shown(), showing_part_of(model), using(packs=True):
         rows = _norms(
             Member(stage(tx), unboxed(state)), unboxed(updates), unboxed(params), extra, ""
         )
@@ -58,7 +60,7 @@ def _norms(
         yield f"{prefix}{tx.name}", global_norm(tx.update(updates, state, params, **extra)[0])
 
 
-def current_learning_rate(tx: GradientTransformation, state: Any) -> Any:
+def current_learning_rate(tx: AnyTransformation, state: Any) -> Any:
     """The learning rate that the next update will use. It works under `jit`.
 
     Along a chain, this is the product of the learning rate, `scale`, `scale_by_schedule` and

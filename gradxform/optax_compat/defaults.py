@@ -4,7 +4,7 @@ from typing import Any
 
 import gradxform as gx
 from gradxform.base.checks import Count, Decay, NonNegative, Positive, Rate, require
-from gradxform.base.types import GradientTransformation, Mask, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Mask, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.traits import Stage
 
@@ -136,7 +136,7 @@ def scale_by_galore(
     rank: Count = 128,
     update_proj_gap: Count = 200,
     scale: NonNegative = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: AnyTransformation | None = None,
     weight_dimension_numbers: Any = None,
 ) -> GradientTransformation:
     """`gradxform.scale_by_galore`, projecting each matrix's longer side."""
@@ -150,7 +150,7 @@ def galore(
     rank: Count = 128,
     update_proj_gap: Count = 200,
     scale: NonNegative = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: AnyTransformation | None = None,
     weight_decay: Rate = 0.0,
     mask: Mask = None,
     weight_dimension_numbers: Any = None,

@@ -17,7 +17,7 @@ from gradxform.base.trees import (
     leaf_paths,
     structure_of,
 )
-from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Tree
 from gradxform.core.finishing import finished, half_precision_steps
 from gradxform.core.pair import stage, transformation
 from gradxform.core.roles import LeafRole, leaf_roles
@@ -143,7 +143,7 @@ def _uncallable(name: str, value: Any) -> Any:
 
 
 @transformation
-def sharded(inner: GradientTransformation, specs: Tree) -> GradientTransformation:
+def sharded(inner: AnyTransformation, specs: Tree) -> GradientTransformation:
     """Inside `shard_map`, give each device its shard of what `inner` gives on the whole model.
 
     Norms, factored moments, finiteness checks, noise and orthogonalisation become global, also in

@@ -8,7 +8,7 @@ import jax
 from gradxform.base.checks import require
 from gradxform.base.numerics import is_inexact, widen
 from gradxform.base.trees import Leaves, is_trained
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.chain import init_empty_state
 from gradxform.core.pair import stage, transformation
 
@@ -46,6 +46,6 @@ def stateless_with_tree_map(f: Callable[[Array, Any], Array]) -> GradientTransfo
 
 
 @transformation
-def with_extra_args_support(tx: GradientTransformation) -> GradientTransformation:
+def with_extra_args_support(tx: AnyTransformation) -> GradientTransformation:
     """Let any pair be called with extra arguments. It gets those it has a parameter for."""
     return stage(tx)

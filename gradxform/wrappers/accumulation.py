@@ -33,7 +33,7 @@ from gradxform.base.trees import (
     is_leaf,
     require_shape,
 )
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Scalar, Tree
 from gradxform.core.branching import idle_unless, when_gated, where_open, zero_unless
 from gradxform.core.calling import accepted
 from gradxform.core.pair import Recorded, stage, transformation
@@ -266,7 +266,7 @@ class MultiSteps(Recorded):
 
     def __new__(
         cls,
-        opt: GradientTransformation,
+        opt: AnyTransformation,
         every_k_schedule: CountOrSchedule,
         use_grad_mean: bool = True,
         should_skip_update_fn: ShouldSkipUpdateFunction | None = None,

@@ -9,7 +9,7 @@ from gradxform.base.checks import DecayOrSchedule, require_state
 from gradxform.base.compiling import is_compiling
 from gradxform.base.numerics import is_inexact, safe_increment, value_at, zero_count
 from gradxform.base.trees import Leaves, gradient_point, require_params
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.branching import where_open
 from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
@@ -43,7 +43,7 @@ def _joined(_: Array, average: Array, *, param: Array, share: Array) -> tuple[Ar
 
 @transformation
 def average_params(
-    inner: GradientTransformation, decay: DecayOrSchedule = 0.999
+    inner: AnyTransformation, decay: DecayOrSchedule = 0.999
 ) -> GradientTransformation:
     """Keep a moving average of the parameters, which `eval_params` returns.
 

@@ -8,14 +8,14 @@ from gradxform.base.checks import Positive
 from gradxform.base.numerics import agreement, widen
 from gradxform.base.stacks import layer_axes, over_layers
 from gradxform.base.trees import Leaves, is_trained
-from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import mean
 
 
 @transformation
 def cautious(
-    inner: GradientTransformation, min_share: Positive = 1e-3, *, is_direction: bool = False
+    inner: AnyTransformation, min_share: Positive = 1e-3, *, is_direction: bool = False
 ) -> GradientTransformation:
     """Keep only the entries of `inner`'s step that descend along the current gradient.
 

@@ -18,7 +18,7 @@ from gradxform.base.numerics import (
 )
 from gradxform.base.rounding import round_to
 from gradxform.base.trees import Leaves, gradient_point, has_narrow_leaves, is_leaf, require_params
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.branching import where_open
 from gradxform.core.finishing import in_dtypes_of
 from gradxform.core.lift import lift
@@ -58,7 +58,7 @@ def _narrow_dtype(param: Any) -> Any:
 
 @transformation
 def compensate_rounding(
-    inner: GradientTransformation, residual_dtype: Any = None
+    inner: AnyTransformation, residual_dtype: Any = None
 ) -> GradientTransformation:
     """Carry what rounding takes from each update of a half-precision parameter into the next.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradxform.base.checks import require_state
 from gradxform.base.numerics import is_inexact
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.traits import Member
 from gradxform.core.walk import checked_updates
@@ -46,7 +46,7 @@ def merged_parts(tree: Tree) -> Tree:
 
 
 @transformation
-def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransformation:
+def split_real_and_imaginary(inner: AnyTransformation) -> GradientTransformation:
     """Give `inner` the real and imaginary part of each complex leaf as two real leaves.
 
     Adam then keeps a second moment for each part, not one for the modulus.

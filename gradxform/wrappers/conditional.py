@@ -10,7 +10,7 @@ from gradxform.base.checks import require, require_state
 from gradxform.base.compiling import compiled
 from gradxform.base.numerics import filled_like, safe_increment, zero_count
 from gradxform.base.trees import fitted
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.branching import either
 from gradxform.core.pair import stage, transformation
 from gradxform.core.walk import checked_updates, map_updates
@@ -45,7 +45,7 @@ def _zeros(updates: Tree, params: Tree) -> Tree:
 
 
 def _conditional(
-    inner: GradientTransformation,
+    inner: AnyTransformation,
     condition: ConditionFn,
     forward_extra_args: bool,
     kind: type[Any],
@@ -85,7 +85,7 @@ def _conditional(
 
 @transformation
 def conditionally_mask(
-    inner: GradientTransformation,
+    inner: AnyTransformation,
     should_transform_fn: ConditionFn,
     forward_extra_args: bool = False,
 ) -> GradientTransformation:
@@ -103,7 +103,7 @@ def conditionally_mask(
 
 @transformation
 def conditionally_transform(
-    inner: GradientTransformation,
+    inner: AnyTransformation,
     should_transform_fn: ConditionFn,
     forward_extra_args: bool = False,
 ) -> GradientTransformation:

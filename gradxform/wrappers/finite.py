@@ -8,7 +8,7 @@ from gradxform.base.checks import NonNegative, require_state
 from gradxform.base.compiling import compiled
 from gradxform.base.numerics import safe_increment, zero_count
 from gradxform.base.trees import Leaves
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.branching import zero_unless
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import all_finite
@@ -44,7 +44,7 @@ def update_if(
 
 @transformation
 def apply_if_finite(
-    inner: GradientTransformation, max_consecutive_errors: NonNegative
+    inner: AnyTransformation, max_consecutive_errors: NonNegative
 ) -> GradientTransformation:
     """Return zero updates, and leave `inner`'s state alone, if a gradient is NaN or infinite.
 

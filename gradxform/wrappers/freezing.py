@@ -6,7 +6,7 @@ import jax
 
 from gradxform.base.labels import resolve_mask
 from gradxform.base.numerics import filled_like
-from gradxform.base.types import GradientTransformation, Mask, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Mask, Tree
 from gradxform.core.lift import lift
 from gradxform.core.pair import stage, transformation
 from gradxform.core.roles import trained_paths
@@ -32,7 +32,7 @@ def freeze(mask: Mask) -> GradientTransformation:
 
 @transformation
 def selective_transform(
-    optimizer: GradientTransformation, *, freeze_mask: Mask
+    optimizer: AnyTransformation, *, freeze_mask: Mask
 ) -> GradientTransformation:
     """Train the leaves where `freeze_mask` is false. The others stay, and take no state."""
 

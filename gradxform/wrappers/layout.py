@@ -7,12 +7,12 @@ import numpy as np
 
 from gradxform.base.checks import require
 from gradxform.base.settings import settings, using, with_settings
-from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Tree
 from gradxform.core.pair import stage, transformation
 
 
 @transformation
-def flatten(inner: GradientTransformation) -> GradientTransformation:
+def flatten(inner: AnyTransformation) -> GradientTransformation:
     """Keep the state of small leaves in one vector, which is quicker when there are hundreds.
 
     It packs unsharded leaves of up to 4,096 entries, for elementwise rules. Larger leaves, and
@@ -29,7 +29,7 @@ def flatten(inner: GradientTransformation) -> GradientTransformation:
 
 
 @transformation
-def compress_state(inner: GradientTransformation, dtype: Any = jnp.int8) -> GradientTransformation:
+def compress_state(inner: AnyTransformation, dtype: Any = jnp.int8) -> GradientTransformation:
     """Store the moments of `inner`'s rules in one byte (`jnp.int8`) or two (`jnp.bfloat16`).
 
     Rounding is stochastic, so slow averages neither stall nor drift. Leaves of fewer than 4,096

@@ -12,7 +12,7 @@ from gradxform.base.numerics import dtype_of, is_narrow, widen, zero_count
 from gradxform.base.rounding import Noise, round_to
 from gradxform.base.shards import split_like
 from gradxform.base.trees import Leaves, gradient_point, is_trained
-from gradxform.base.types import Array, GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Tree
 from gradxform.core.applying import apply_updates
 from gradxform.core.calling import without_temporaries
 from gradxform.core.counts import is_rounding, step_noise
@@ -65,7 +65,7 @@ def _reset(condition: Array, fresh: Any, state: Any) -> Any:
 
 @transformation
 def lookahead(
-    fast_optimizer: GradientTransformation,
+    fast_optimizer: AnyTransformation,
     sync_period: Count,
     slow_step_size: Fraction,
     reset_state: bool = False,

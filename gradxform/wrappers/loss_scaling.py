@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gradxform.base.checks import Count, Domain, require, require_state
 from gradxform.base.numerics import safe_increment, widen, zero_count
 from gradxform.base.trees import states_in
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.traits import Member
 from gradxform.core.walk import map_updates, multiply
@@ -27,7 +27,7 @@ class LossScalingState(NamedTuple):
 
 @transformation
 def with_loss_scaling(
-    inner: GradientTransformation,
+    inner: AnyTransformation,
     initial_scale: Scale = 2.0**15,
     growth_interval: Count = 2000,
     factor: Scale = 2.0,

@@ -17,7 +17,7 @@ from gradxform.base.labels import (
     showing_part_of,
 )
 from gradxform.base.trees import gradient_point, is_leaf, structure_of
-from gradxform.base.types import GradientTransformation, Mask, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Mask, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.recipe import flattenable
 from gradxform.core.roles import STEPS, LeafRole, leaf_roles, trained_paths
@@ -70,7 +70,7 @@ def _merge(keep: bool | None, old: Tree, new: Tree) -> Tree:
 
 @transformation
 def masked(
-    inner: GradientTransformation, mask: Mask, *, mask_compatible_extra_args: bool = False
+    inner: AnyTransformation, mask: Mask, *, mask_compatible_extra_args: bool = False
 ) -> GradientTransformation:
     """Apply `inner` to some leaves, and pass the others through unchanged.
 
@@ -163,7 +163,7 @@ def masked_rule(inner: GradientTransformation, mask: Mask) -> GradientTransforma
 
 @transformation
 def partition(
-    transforms: Mapping[Hashable, GradientTransformation],
+    transforms: Mapping[Hashable, AnyTransformation],
     param_labels: Mask,
     *,
     mask_compatible_extra_args: bool = False,

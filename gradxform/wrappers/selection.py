@@ -10,9 +10,10 @@ import jax
 
 from gradxform.base.boxes import bare
 from gradxform.base.checks import NonNegative, Refusal, argument_check, blaming, require
-from gradxform.base.labels import whole_model, with_variables
+from gradxform.base.labels import whole_model
 from gradxform.base.trees import Leaves, gradient_point, is_leaf, is_trained, slash_paths
-from gradxform.base.types import GradientTransformation, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Tree
+from gradxform.base.variables import on_variables
 from gradxform.core.chain import init_empty_state
 from gradxform.core.pair import transformation
 from gradxform.core.recipe import IN_ORDER, Recipe, recording
@@ -34,7 +35,7 @@ class Selection(Recipe, is_leaf=True):  # Optax knows a mask function by its bei
 
     @functools.cached_property
     def is_traceable(self) -> bool:
-        """A filter of NNX reads the types of variables, which `jit`'s cache does not see."""
+        """Whether it holds only patterns. A filter of NNX may be any function."""
         return all(
             x.is_traceable if isinstance(x, Selection) else isinstance(x, str)
             for x in self.blueprint.leaves
@@ -104,17 +105,14 @@ def _search(pattern: Pattern, tree: Tree) -> list[bool]:
     if isinstance(pattern, str | re.Pattern) or pattern is ...:
         text = "" if pattern is ... else pattern
         return [bool(re.search(text, path)) for path in slash_paths(tree)]
-    leaves = Leaves(with_variables(_first_equal(pattern), tree)).values
-    if isinstance(pattern, type):
-        return [isinstance(leaf, pattern) for leaf in leaves]
-    paths = (path for path, _ in jax.tree.leaves_with_path(bare(tree), is_leaf))
-    return [bool(pattern(tuple(map(_key, path)), x)) for path, x in zip(paths, leaves, strict=True)]
+    paths = [tuple(map(_key, path)) for path, _ in jax.tree.leaves_with_path(bare(tree), is_leaf)]
 
+    def flags(variables: Tree) -> list[bool]:
+        pairs = zip(paths, Leaves(variables).values, strict=True)
+        is_type = isinstance(pattern, type)
+        return [isinstance(x, pattern) if is_type else bool(pattern(path, x)) for path, x in pairs]
 
-@functools.cache
-def _first_equal(pattern: Hashable) -> Any:
-    """One object for all equal filters, by which `with_variables` can remember their model."""
-    return pattern
+    return on_variables(flags, tree)
 
 
 def _key(entry: Any) -> Any:
@@ -138,8 +136,8 @@ def _first_matches(table: Mapping[Pattern, Any], tree: Tree, default: Any) -> li
 
 @transformation
 def groups(
-    transforms: Annotated[Mapping[Pattern, GradientTransformation], IN_ORDER],
-    default: GradientTransformation | None = None,
+    transforms: Annotated[Mapping[Pattern, AnyTransformation], IN_ORDER],
+    default: AnyTransformation | None = None,
 ) -> GradientTransformation:
     """Give each leaf to the transformation of the first pattern that it matches.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradxform.base.checks import Count, Positive, require, require_state
 from gradxform.base.numerics import safe_increment, zero_count
 from gradxform.base.trees import Leaves
-from gradxform.base.types import Array, GradientTransformation, Scalar, Tree
+from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Scalar, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.reductions import global_norm, norm
 from gradxform.sharding.dividing import mesh_of
@@ -68,7 +68,7 @@ def _judged(history: SpikeHistory, value: Scalar, sigmas: Scalar) -> tuple[Array
 
 @transformation
 def skip_spikes(
-    inner: GradientTransformation, window: Count = 128, sigmas: Positive = 6.0
+    inner: AnyTransformation, window: Count = 128, sigmas: Positive = 6.0
 ) -> GradientTransformation:
     """Skip a step whose gradient norm, or loss, lies far above the recent ones or is not finite.
 

@@ -9,14 +9,14 @@ from gradxform.base.numerics import is_inexact
 from gradxform.base.settings import with_settings
 from gradxform.base.stacks import layer_axes
 from gradxform.base.trees import Leaves, gradient_point, shape_of, slash_paths
-from gradxform.base.types import GradientTransformation, Mask, Tree
+from gradxform.base.types import AnyTransformation, GradientTransformation, Mask, Tree
 from gradxform.core.pair import stage, transformation
 from gradxform.core.traits import Member, Stage
 from gradxform.wrappers.selection import select
 
 
 @transformation
-def stacked(inner: GradientTransformation, where: Mask, axis: int = 0) -> GradientTransformation:
+def stacked(inner: AnyTransformation, where: Mask, axis: int = 0) -> GradientTransformation:
     """Give a model with stacked layers the steps that `inner` gives the same model unstacked.
 
     Each layer has its own norms, factored moments, matrices and noise, and a mask function sees the

@@ -141,22 +141,32 @@ def test_optax_injects_into_our_factories_and_maps_over_our_state():
     assert jax.tree.leaves(marked) == [0, *["moment"] * 4]
 
 
-def test_nnx_labels_may_go_by_type_though_update_gets_bare_arrays():
+def by_type(kind):
     nnx = import_nnx()
+    return lambda params: jax.tree.map(
+        lambda v: isinstance(v, kind), params, is_leaf=lambda v: isinstance(v, nnx.Variable)
+    )
 
-    def labels(params):
-        return jax.tree.map(
-            lambda v: "lora" if isinstance(v, nnx.LoRAParam) else "fixed",
-            params,
-            is_leaf=lambda v: isinstance(v, nnx.Variable),
-        )
 
-    model = nnx.LoRALinear(4, 4, lora_rank=2, rngs=nnx.Rngs(0))
-    before = jax.tree.map(np.array, nnx.state(model))
-    tx = gx.partition({"lora": gx.sgd(1.0), "fixed": gx.set_to_zero()}, labels)
-    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, jax.tree.map(np.ones_like, before))
-    assert_close(model.lora.lora_b[...], before["lora"]["lora_b"].get_value() - 1)
-    assert_close(model.kernel[...], before["kernel"].get_value(), 0)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda mask: gx.partition({True: gx.set_to_zero(), False: gx.sgd(1.0)}, mask),
+        lambda mask: gx.selective_transform(gx.sgd(1.0), freeze_mask=mask),
+        lambda mask: gx.chain(gx.freeze(mask), gx.sgd(1.0)),
+    ],
+)
+def test_nnx_masks_may_go_by_type_though_update_gets_bare_arrays(make):
+    nnx = import_nnx()
+    model = nnx.Dict(a=nnx.LoRAParam(jnp.ones(2)), b=nnx.Param(jnp.ones(2)))
+    tx = make(by_type(nnx.LoRAParam))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, nnx.state(model))
+    assert (model.a[0], model.b[0]) == (1, 0)
+    assert "1 of 2" in repr(gx.describe(tx, nnx.state(model)))
+    tx.init(nnx.state(nnx.Dict(a=nnx.Param(jnp.ones(2)), b=nnx.LoRAParam(jnp.ones(2)))))
+    with pytest.raises(ValueError, match="a transformation for each model"):
+        optimizer.update(model, nnx.state(model))
 
 
 def test_nnx_shards_int8_state_and_reads_evaluation_weights():

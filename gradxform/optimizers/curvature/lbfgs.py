@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Count,
     GradientTransformation,
@@ -175,7 +176,7 @@ def lbfgs(
     learning_rate: Rate | None = None,
     memory_size: Count = 10,
     scale_init_precond: bool = True,
-    linesearch: GradientTransformation | None = _ZOOM,
+    linesearch: AnyTransformation | None = _ZOOM,
 ) -> GradientTransformation:
     """L-BFGS: `scale_by_lbfgs`, the learning rate (1 if `None`), then `linesearch`.
 

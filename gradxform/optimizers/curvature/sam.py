@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Count,
     GradientTransformation,
@@ -38,8 +39,8 @@ class SAMState(NamedTuple):
 
 @transformation
 def sam(
-    optimizer: GradientTransformation,
-    adv_optimizer: GradientTransformation,
+    optimizer: AnyTransformation,
+    adv_optimizer: AnyTransformation,
     sync_period: Count = 2,
     reset_state: bool = True,
     opaque_mode: bool = False,

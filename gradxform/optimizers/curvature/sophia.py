@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Count,
     Decay,
@@ -124,7 +125,7 @@ def scale_by_sophia(
     gamma: Positive = 0.01,
     clip_threshold: Positive | None = 1.0,
     update_interval: Count = 10,
-    hessian_diagonal_fn: GradientTransformation = _HUTCHINSON,
+    hessian_diagonal_fn: AnyTransformation = _HUTCHINSON,
     mu_dtype: Any = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: Period = 0,
@@ -209,7 +210,7 @@ def sophia(
     gamma: Positive = 0.01,
     clip_threshold: Positive | None = 1.0,
     update_interval: Count = 10,
-    hessian_diagonal_fn: GradientTransformation = _HUTCHINSON,
+    hessian_diagonal_fn: AnyTransformation = _HUTCHINSON,
     mu_dtype: Any = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: Period = 0,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Count,
     GradientTransformation,
@@ -193,7 +194,7 @@ def scale_by_galore(
     rank: Count = 128,
     update_proj_gap: Count = 200,
     scale: NonNegative = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: AnyTransformation | None = None,
     weight_dimension_numbers: Any = None,
     *,
     side: Side = "shorter",
@@ -280,7 +281,7 @@ def galore(
     rank: Count = 128,
     update_proj_gap: Count = 200,
     scale: NonNegative = 1.0,
-    base_optimizer: GradientTransformation | None = None,
+    base_optimizer: AnyTransformation | None = None,
     weight_decay: Rate = 0.0,
     mask: Mask = None,
     weight_dimension_numbers: Any = None,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     GradientTransformation,
     Leaves,
@@ -37,7 +38,7 @@ class GraftState(NamedTuple):
 
 @transformation
 def graft(
-    magnitude: GradientTransformation, direction: GradientTransformation, *, axes: Mask = None
+    magnitude: AnyTransformation, direction: AnyTransformation, *, axes: Mask = None
 ) -> GradientTransformation:
     """Run both on the gradient, and give each leaf of `direction` the norm of `magnitude`'s.
 
@@ -76,8 +77,8 @@ def with_norm_of(d: Array, m: Array, over: tuple[int, ...] | None) -> Array:
 
 
 def grafting(
-    magnitude: GradientTransformation,
-    direction: GradientTransformation,
+    magnitude: AnyTransformation,
+    direction: AnyTransformation,
     combine: Callable[[Tree, Tree, Tree, GraftState], Tree],
 ) -> GradientTransformation:
     """Run both, and return `combine(direction's updates, magnitude's, params, the new state)`."""

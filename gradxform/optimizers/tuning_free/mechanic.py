@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Count,
     GradientTransformation,
@@ -64,7 +65,7 @@ def _tuned(state: MechanicState, gain: Array, s_init: Any, eps: Any) -> Mechanic
 
 @transformation
 def mechanize(
-    base_optimizer: GradientTransformation,
+    base_optimizer: AnyTransformation,
     weight_decay: NonNegative = 1e-2,
     eps: Positive = 1e-8,
     s_init: Positive = 1e-6,

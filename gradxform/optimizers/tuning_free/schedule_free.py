@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 
 from gradxform.extend import (
+    AnyTransformation,
     Array,
     Decay,
     Domain,
@@ -49,7 +50,7 @@ class ScheduleFreeState(NamedTuple):
 
 @transformation
 def schedule_free(
-    base_optimizer: GradientTransformation,
+    base_optimizer: AnyTransformation,
     learning_rate: Rate,
     b1: Share = 0.9,
     weight_lr_power: NonNegative = 2.0,
