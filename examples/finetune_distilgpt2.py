@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text file: with Optax's AdamW, then with gradxform's leanest setting.
 
-    pip install . optax huggingface_hub safetensors tokenizers
+    pip install . optax huggingface_hub safetensors "tokenizers>=1"
     python examples/finetune_distilgpt2.py YOUR_TEXT.txt
 
 Both runs see the same batches and compute in float32. The last tenth of the text is held out.
@@ -151,7 +151,7 @@ def main():
         text = options.text.read_text("utf-8")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {options.text}: {error}")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     tokens = np.array(tokenizer.encode(text).ids, np.int32)
     if (size := len(tokens) // 10) <= options.context:
         parser.error(f"a tenth of the text is only {size} tokens: lower --context")
