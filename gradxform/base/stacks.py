@@ -1,5 +1,6 @@
 """The axes that count layers, as `stacked` declares them to the stages inside it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -63,12 +64,19 @@ def over_layers(function: Callable[..., Tree], axes: tuple[int, ...]) -> Callabl
         first = jax.tree.leaves(stacks)[0]
         stacks = jax.tree.map(lambda x: _layers_split_like(x, place(x), first, axis), stacks)
         places, results = jax.tree.map(place, stacks), 0
-        with using(layer_maps=settings().layer_maps + 1):
+        with using(layer_maps=settings().layer_maps + 1), _on_mesh_of(first, axis):
             if axis:  # Left where they lie, the layers need no transposes.
                 results = jax.tree.map(place, jax.eval_shape(jax.vmap(within, places), *stacks))
             return jax.vmap(within, places, results)(*stacks)
 
     return mapped
+
+
+def _on_mesh_of(x: Any, axis: int) -> Any:
+    """A context in which `vmap` can split a constant along with the layers of `x`."""
+    sharding = jax.typeof(x).sharding
+    is_split = split_of(sharding.spec, x.ndim)[axis]
+    return jax.sharding.use_abstract_mesh(sharding.mesh) if is_split else contextlib.nullcontext()
 
 
 def _layers_split_like(x: Any, axis: int, model: Any, its_axis: int) -> Any:

@@ -55,7 +55,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("tx", "axis"), sampled(CASES, 3))
+@pytest.mark.parametrize(("tx", "axis"), sampled(CASES, 6))
 def test_steps_are_those_of_the_unstacked_model(tx, axis):
     params, grads = unstacked(0), unstacked(1, 8)
     want, _ = trajectory(tx, params, grads)
