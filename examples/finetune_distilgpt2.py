@@ -79,11 +79,11 @@ def adamw(library, options):
     )
 
 
-def plain_step(library, tx):
+def optax_step(tx):
     def step(params, state, tokens):
         loss, grads = jax.value_and_grad(loss_of)(params, tokens)
         updates, state = tx.update(grads, state, params)
-        return library.apply_updates(params, updates), state, loss
+        return optax.apply_updates(params, updates), state, loss
 
     return step
 
@@ -100,10 +100,13 @@ def fine_tune(is_ours, batches, held_out, options):
     """One column of the table."""
     if is_ours:
         tx = gx.compress_state(adamw(gx, options), jnp.int8)
-        params, step = pretrained(jnp.bfloat16), plain_step(gx, tx)
+        params, step = (
+            pretrained(jnp.bfloat16),
+            gx.train_step(tx, loss_of),
+        )
     else:
         tx = adamw(optax, options)
-        params, step = pretrained(jnp.float32), plain_step(optax, tx)
+        params, step = pretrained(jnp.float32), optax_step(tx)
 
     def evaluate(params):
         return np.mean([jax.jit(loss_of)(params, tokens).item() for tokens in held_out])
