@@ -16,7 +16,7 @@ from gradxform.jaxpr.dataflow import Operation, Value, is_sum_of_squares
 from gradxform.jaxpr.interpreter import evaluate
 from gradxform.jaxpr.layers import LayerAxes, layer_axes
 from gradxform.jaxpr.primitives import Trait, called_jaxpr, has_trait, scan_counts
-from gradxform.jaxpr.unstable import context_of, inner_jaxprs
+from gradxform.jaxpr.unstable import context_of, has_side_effects, inner_jaxprs
 
 Backward = Callable[[Tree], tuple[Tree, Tree]]
 Update = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
@@ -80,7 +80,7 @@ class StepGraph:
             return inputs
         if has_trait(eqn, Trait.CALLS) and _only_groups(eqn):
             return opened(called_jaxpr(eqn), inputs)
-        if not eqn.params.get("branches_platforms") or eqn.effects:
+        if not eqn.params.get("branches_platforms") or has_side_effects(eqn):
             return self._record(eqn, inputs)
         # The platform is a constant to the compiler, which keeps only the branch that it selects.
         options = zip(*(opened(each, inputs[1:]) for each in eqn.params["branches"]), strict=True)
@@ -92,7 +92,7 @@ class StepGraph:
     def _prune(self) -> None:
         self.live, kept = set(self.results), []
         for operation in reversed(self.operations):
-            if operation.eqn.effects or self.live.intersection(operation.outputs):
+            if has_side_effects(operation.eqn) or self.live.intersection(operation.outputs):
                 self.live.update(operation.inputs)
                 kept.append(operation)
         self.operations = kept[::-1]
@@ -146,7 +146,7 @@ class Plan:
             self._place(operation)
             if operation in scans:
                 for value in operation.outputs[scan_counts(operation.eqn)[1] :]:
-                    if operation.eqn.effects:
+                    if has_side_effects(operation.eqn):
                         self.obstacles[value] = "its `scan` has side effects"
                     elif operation.eqn.params["length"] < 2:
                         self.obstacles[value] = "its `scan` has only one layer"
@@ -189,7 +189,7 @@ class Plan:
         last_effect = 0
         for operation in self.graph.operations:
             start = max((ready[x] for x in operation.inputs), default=0)
-            if operation.eqn.effects:  # These keep their order.
+            if has_side_effects(operation.eqn):  # These keep their order.
                 start = last_effect = max(start, last_effect)
             self.round[operation] = start
             scan = self.inside[operation][0] if operation in self.inside else operation

@@ -13,7 +13,7 @@ from gradxform.base.squares import scaled_squares
 from gradxform.jaxpr.dataflow import is_sum_of_squares
 from gradxform.jaxpr.primitives import Trait, has_trait
 from gradxform.jaxpr.splittable_axes import Labels, labels_of
-from gradxform.jaxpr.unstable import bind, context_of
+from gradxform.jaxpr.unstable import bind, context_of, has_side_effects
 
 # For each operand of an equation and then each result, the axis that runs over layers, if any.
 LayerAxes: TypeAlias = list[int | None]
@@ -25,7 +25,7 @@ def layer_axes(eqn: Any, place: int, axis: int, count: int) -> LayerAxes | None:
     `None` means that it cannot. Results without an axis are to be `combined` over the layers.
     """
     types = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if eqn.effects or not all(hasattr(each, "shape") for each in types):
+    if has_side_effects(eqn) or not all(hasattr(each, "shape") for each in types):
         return None
     labels = _labels(eqn, [each.shape for each in types])
     label = labels[place][axis]
@@ -48,7 +48,8 @@ def _labels(eqn: Any, shapes: list[tuple[int, ...]]) -> Labels:
     if is_sum_of_squares(eqn):
         kept = [k if size > 1 else None for k, size in enumerate(shapes[-1][1:])]
         return [list(range(len(shape))) for shape in shapes[:-1]] + [[None, *kept]]
-    if eqn.primitive.name == "iota" or (has_trait(eqn, Trait.KEEPS_VALUES) and len(shapes) == 2):
+    keeps_places = has_trait(eqn, Trait.KEEPS_VALUES) or has_trait(eqn, Trait.SUMS_DEVICES)
+    if eqn.primitive.name == "iota" or (keeps_places and len(shapes) == 2):
         return [list(range(len(shape))) for shape in shapes]
     return labels_of(eqn)
 

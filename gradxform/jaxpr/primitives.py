@@ -15,6 +15,7 @@ class Trait(enum.Flag):
     KEEPS_VALUES = enum.auto()  # It returns its operands, with at most another type or placement.
     SLICES = enum.auto()  # It leaves an axis alone if that has one length in all its arrays.
     REDUCES = enum.auto()  # It removes the axes in its parameter `axes`.
+    SUMS_DEVICES = enum.auto()  # It adds each entry to the same of other devices.
     CALLS = enum.auto()  # It runs one inner jaxpr on its operands.
     CONTROLS = enum.auto()  # It is a branch or a loop.
     PRINTS = enum.auto()  # It has a side effect, but changes no number.
@@ -42,6 +43,7 @@ _TABLE = [
     (Trait.KEEPS_VALUES, "device_put optimization_barrier pvary reshard sharding_constraint stage"),
     (Trait.SLICES, "concatenate dynamic_slice dynamic_update_slice slice split"),
     (Trait.REDUCES, "reduce_max reduce_min reduce_sum"),
+    (Trait.SUMS_DEVICES, "psum psum_invariant"),
     (Trait.CALLS | _SUM, "custom_jvp_call jit"),
     (Trait.CALLS, "checkpoint closed_call custom_vjp_call remat2"),
     (Trait.CONTROLS, "cond scan while"),

@@ -25,6 +25,11 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
     return list(_extension("core").jaxprs_in_params(eqn.params))
 
 
+def has_side_effects(eqn: Any) -> bool:
+    """Whether it must run exactly once. JAX also calls the use of a mesh axis an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def context_of(eqn: Any) -> Any:
     """A context with the mesh and the options that an equation was traced under."""
     return eqn.ctx.manager

@@ -203,6 +203,20 @@ def test_fsdp(kind, name):
     }
 
 
+@pytest.mark.wide
+def test_inside_shard_map():
+    own = gx.train_step(CLIPPED, lambda *args: jax.lax.pmean(loss(*args), "data"), in_backward=True)
+
+    def local(params, state, ids):
+        assert own.describe(params, state, ids).rows[-1][:2] == ["layers/up", "in backward pass 2"]
+        return own(params, state, ids)
+
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
+    step = jax.shard_map(local, mesh=mesh, **specs)
+    assert_same_run(step, plain(CLIPPED, loss), CLIPPED, model(), batches())
+
+
 def test_describe_says_why():
     def reasons(tx, **options):
         step, params = gx.train_step(tx, loss, **options), jax.eval_shape(model)
