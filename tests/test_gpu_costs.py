@@ -60,6 +60,16 @@ def test_a_cycle_of_accumulation():
     assert cost.temporary / ENTRIES < 0.01
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [gx.chain(CLIP, ADAMW), gx.compress_state(ADAMW), gx.adafactor(0.1)],
+    ids=["clip", "int8", "adafactor"],
+)
+def test_accumulation_before_a_norm_stores_no_gradient(tx):
+    cost = gpu.step_cost(gx, gx.MultiSteps(tx, 4), gpu.abstract(STACKED, "float32"))
+    assert cost.temporary / ENTRIES < 0.5
+
+
 def test_lbfgs():
     assert ours("lbfgs").moved / ENTRIES < 225
 

@@ -7,14 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.base.checks import CountOrSchedule, require, require_state
-from gradxform.base.compiling import compiled, once_per_shape
+from gradxform.base.compiling import once_per_shape
 from gradxform.base.numerics import (
-    bounded,
-    bounded_sum,
     cast,
-    has_at_least,
     is_inexact,
-    largest_float,
     quotient,
     real_dtype,
     safe_increment,
@@ -23,24 +19,22 @@ from gradxform.base.numerics import (
     working_dtype,
     zero_count,
 )
-from gradxform.base.rounding import Noise, narrowed
-from gradxform.base.squares import LARGE_LEAF
 from gradxform.base.trees import (
-    Leaves,
     fitted,
     for_each_copy,
     gradient_point,
     is_leaf,
-    require_shape,
 )
 from gradxform.base.types import AnyTransformation, Array, GradientTransformation, Scalar, Tree
 from gradxform.core.branching import idle_unless, when_gated, where_open, zero_unless
 from gradxform.core.calling import accepted
+from gradxform.core.finishing import Places
 from gradxform.core.pair import Recorded, stage, transformation
 from gradxform.core.reductions import global_norm, global_sum
 from gradxform.core.rule import missing_argument
-from gradxform.storage.slots import Slot, is_rounded
+from gradxform.storage.slots import Slot
 from gradxform.storage.sparse import SparseRows, is_sparse, stored_values
+from gradxform.wrappers.gathering import gathered_early, gathered_late, late_leaves, reads_twice
 
 ShouldSkipUpdateFunction: TypeAlias = Callable[[Tree, Array, Tree], tuple[Array, Any]]
 
@@ -81,55 +75,6 @@ def skip_large_updates(
     should_skip = ~(squared < max_squared_norm)
     squared = jnp.minimum(squared, jnp.finfo(squared.dtype).max)
     return should_skip, {"should_skip": should_skip, "norm_squared": squared}
-
-
-def _gathered(
-    is_late: bool, totals: Tree, updates: Tree, shares: Any, is_skipped: Any, calls: Array
-) -> Tree:
-    """`totals` with one more gradient in, by `shares` of the old and the new. A sum has `None`s.
-
-    Each leaf is gathered either early, before the branch that steps, or late. Late, one kernel of
-    an accelerator both gathers and applies the update, but the gradient must be kept until then.
-    So only the largest are late, stacked layers and embeddings: a backward pass keeps those anyway.
-    """
-    kept, added = shares
-    leaves, noise = Leaves(updates), Noise.fresh(calls)
-    sizes = [
-        g.size if has_at_least(g, LARGE_LEAF) and not is_sparse(g) else 0 for g in leaves.values
-    ]
-    least_late = max(sum(sizes) // 16, 1)
-
-    @once_per_shape
-    def gather(g: Any, total: Array, index: Any) -> Array:
-        require_shape(g, total, "`state.acc_grads`")
-        old = widen(total)
-        g = cast(g.summed().to_dense() if is_sparse(g) else g, old.dtype)
-        if is_skipped is not None:
-            g = jnp.where(is_skipped, 0 if kept is None else old, g)
-        if kept is None:
-            if added is not None:
-                g = jnp.where(jnp.isinf(g), g, bounded(cast(added, g.dtype) * g, largest_float(g)))
-            new = bounded_sum(old, jnp.where(jnp.isinf(g), g, bounded(g, largest_float(g) / 2)))
-        else:
-            new = cast(kept * old + added * g, old.dtype)
-        return (
-            narrowed(new, total.dtype, noise.bits(new.shape, index)) if is_rounded(total) else new
-        )
-
-    def treat(g: Any, total: Any, index: int) -> Any:
-        if g is None or not is_inexact(total):
-            return total
-        if sizes[index] < least_late:
-            return total if is_late else gather(g, total, index)
-        turns = [lambda: gather(g, total, index), lambda: total]
-        return jax.lax.platform_dependent(cpu=turns[is_late], default=turns[not is_late])
-
-    columns = leaves.align(totals, "`state.acc_grads`"), range(len(leaves.values))
-    return leaves.rebuild(leaves.map(treat, *columns))
-
-
-_gathered_early = compiled(lambda *args: _gathered(False, *args))
-_gathered_late = compiled(lambda *args: _gathered(True, *args))
 
 
 def _checked_weight(weight: Any, like: Array) -> Array:
@@ -210,21 +155,27 @@ def _multi_steps(
         is_full = counts & (gathered >= value_at(every_k_schedule, state.gradient_step))
         emits = jnp.logical_or(is_full, flush) & (whole != 0)
         calls = state.gradient_step * 65521 + state.mini_step  # Only seeds rounding noise.
-        how = shares if use_grad_mean else (None, weight), is_skipped, calls
-        totals = _gathered_early(state.acc_grads, updates, *how)
+        late = (
+            Places() if reads_twice(inner.traits, state.inner_opt_state) else late_leaves(updates)
+        )
+        how = updates, late, shares if use_grad_mean else (None, weight), is_skipped, calls
+        totals = gathered_early(state.acc_grads, *how)
+
+        def with_late(totals: Tree) -> Tree:
+            return gathered_late(totals, *how) if late else totals
 
         # The step takes the totals' place in memory, so the other branch allocates nothing.
         idle = for_each_copy(params, _as_updates(totals, updates))
 
         def step(gate: Any) -> tuple[Tree, Any]:
-            gradients = _as_updates(_gathered_late(totals, updates, *how), updates)
+            gradients = _as_updates(with_late(totals), updates)
             given = jax.tree.map(_rows_like, updates, gradients, is_leaf=is_leaf)
             result, new = inner.update(given, state.inner_opt_state, params, only_if=gate, **extra)
             result = fitted(idle, jax.tree.map(_dense, result, is_leaf=is_leaf))
             return where_open(gate, result, idle), new
 
         result, inner_state = when_gated(emits, step, (idle, state.inner_opt_state))
-        kept = _gathered_late(fitted(totals, gradient_point(result)), updates, *how)
+        kept = with_late(fitted(totals, gradient_point(result)))
         fields = (
             jnp.where(emits, 0, gathered),
             jnp.where(emits, safe_increment(state.gradient_step), state.gradient_step),

@@ -39,7 +39,8 @@ _unchanged = compiled(checked_updates)
 def _zeros(updates: Tree, params: Tree) -> Tree:
     def rule(g: Array) -> Array:
         # On JAX 0.10, a branch that takes a gradient only for its sharding copies the state.
-        return jnp.zeros_like(g) if jax.typeof(g).sharding.mesh.empty else filled_like(g)
+        like = jnp.full_like if jax.typeof(g).sharding.mesh.empty else filled_like
+        return like(g, -0.0)  # Not 0, which a GPU would share with the gradients' first zeros.
 
     return map_updates(rule, updates, params)
 

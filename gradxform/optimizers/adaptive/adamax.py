@@ -37,7 +37,7 @@ def scale_by_adamax(
     def rule(g: Array, mu: Array, nu: Array, *, t: Array) -> tuple[Array, ...]:
         mu = moving_average(mu, g, b1)
         nu = jnp.maximum(b2 * nu, jnp.abs(g) + eps)
-        return debiased(mu, b1, t) / jnp.where(nu == 0, 1, nu), mu, nu
+        return debiased(mu, b1, t) / jnp.where(nu == -0.0, 1, nu), mu, nu
 
     return lift(rule, ScaleByAdamState, yields="direction", mu=Slot(), nu=Slot(magnitudes=True))
 

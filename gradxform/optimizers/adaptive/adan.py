@@ -58,7 +58,7 @@ def scale_by_adan(
     """
 
     def rule(g: Array, m: Array, v: Array, n: Array, last: Array, *, t: Array) -> tuple[Array, ...]:
-        change = jnp.where(t == 1, 0, g - last)
+        change = jnp.where(t == 1, -0.0, g - last)
         m = moving_average(m, g, b1)
         v = moving_average(v, change, b2)
         n = moving_average(n, square(bounded(g + b2 * change)), b3)
