@@ -30,7 +30,7 @@ def apply_every(k: Count = 1) -> GradientTransformation:
 
     def rule(g: Array, total: Array, *, scalars: Array) -> tuple[Array, Array]:
         total = bounded_sum(total, g)
-        return jnp.where(scalars, total, 0), total
+        return jnp.where(scalars, total, -0.0), total
 
     summing = lift(rule, ApplyEvery, scalars=lambda t: t >= k, grad_acc=Slot(exact=True))
 
@@ -38,7 +38,7 @@ def apply_every(k: Count = 1) -> GradientTransformation:
         require_state(state, ApplyEvery)
         # Selecting, unlike multiplying by zero, leaves a NaN behind with the cycle it came in.
         totals = jax.tree.map(
-            lambda x: jnp.where(state.count == 0, 0, x) if is_inexact(x) else x, state.grad_acc
+            lambda x: jnp.where(state.count == 0, -0.0, x) if is_inexact(x) else x, state.grad_acc
         )
         updates, new = summing.update(updates, ApplyEvery(state.count, totals), params)
         return updates, new._replace(count=jnp.where(new.count >= k, 0, new.count))

@@ -97,7 +97,7 @@ def lookahead(
         def both(index: int, u: Any, fast: Any, slow: Any) -> tuple[Any, Any]:
             if not is_trained(u, fast):
                 return u, u
-            change = slow_step_size * jnp.where(syncs, widen(fast) - widen(slow) + u, 0)
+            change = slow_step_size * jnp.where(syncs, widen(fast) - widen(slow) + u, -0.0)
             if is_narrow(dtype_of(slow)):
                 target = _meeting_point(slow, change, index, fast_state)
                 change = target - widen(slow)
