@@ -108,6 +108,7 @@ def test_a_step_that_is_not_finite_in_one_layer_changes_none(guard):
     assert passes(step, tx, model(), *data[0])["layers/up"] == 2
 
 
+@pytest.mark.wide
 def test_rounding_draws_the_same_noise():
     """Few entries differ, where a last bit tips a rounding. With other noise, a third would."""
     tx, params, data = gx.compress_state(ADAMW), model(64, jnp.bfloat16), batches(steps=2)

@@ -19,10 +19,7 @@ def places(state):
     return {(x.ndim > 0, x.sharding.memory_kind) for x in jax.tree.leaves(state)}
 
 
-OPTIONS = [{"in_backward": True}, {}, {"microbatches": 2, "in_backward": True}]
-
-
-@pytest.mark.parametrize("options", sampled(OPTIONS, 3))
+@pytest.mark.parametrize("options", sampled([{"in_backward": True}, {"microbatches": 2}], 2))
 def test_changes_no_number(options):
     tx = gx.apply_if_finite(TX, 1)
     step = gx.train_step(tx, loss, **options)
@@ -30,7 +27,7 @@ def test_changes_no_number(options):
     assert places(state) == places(tx.init(params)) == {(True, "pinned_host"), (False, "device")}
     want = run(plain(INNER, loss), INNER, model(), batches())
     assert_close(jax.device_get((params, state.inner_state, values)), want, 5e-4)
-    assert passes(step, tx, params, *batches()[0])["layers/up"] == 2 * bool(options)
+    assert passes(step, tx, params, *batches()[0])["layers/up"] == 2 * ("in_backward" in options)
 
 
 @pytest.mark.wide

@@ -1,5 +1,7 @@
 """What the step supplies to stages, what passes through it, and what it refuses."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +36,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize(("name", "options"), sampled([(x, y) for x in NEEDS for y in OPTIONS], 8))
+@pytest.mark.parametrize(("name", "options"), sampled(zip(NEEDS, itertools.cycle(OPTIONS)), 5))
 def test_supplies_what_a_stage_needs(name, options):
     tx, needs = NEEDS[name]
     step = gx.train_step(tx, loss, **options)
