@@ -135,7 +135,9 @@ def debiased(average: Array, decay: Scalar, t: Any) -> Array:
 
 def quotient(a: Any, b: Array) -> Array:
     """`a / b`, but zero where `b` is zero."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    # With no constant 0, which a GPU would share with the gradients' first zeros, and store.
+    vanishes = b == -0.0
+    return jnp.where(vanishes, jax.lax.stop_gradient(b), a / jnp.where(vanishes, 1, b))
 
 
 def magnitude(x: Array) -> Array:
@@ -168,7 +170,7 @@ def bounded(x: Array, limit: float | None = None) -> Array:
 
 def bounded_or_nan(x: Array, limit: float | None = None) -> Array:
     """`bounded`, except that an infinite entry becomes NaN, so that it still shows."""
-    return bounded(x, limit) + 0 * x
+    return bounded(x, limit) + -0.0 * x
 
 
 def bounded_sum(total: Array, term: Array) -> Array:

@@ -37,7 +37,7 @@ class MadgradState(NamedTuple):
 
 def _cube_root(x: Array) -> Array:
     """`cbrt` to a few parts in a million, but vectorised, and with a finite derivative at zero."""
-    return jnp.where(x == 0, 0, jnp.exp(jnp.log(jnp.where(x == 0, 1, x)) / 3))
+    return jnp.where(x == -0.0, -0.0, jnp.exp(jnp.log(jnp.where(x == -0.0, 1, x)) / 3))
 
 
 @transformation
