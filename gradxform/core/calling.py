@@ -24,7 +24,7 @@ from gradxform.core.branching import where_open
 from gradxform.core.finishing import in_dtypes_of
 from gradxform.core.rule import missing_argument
 from gradxform.core.traits import Stage, Traits
-from gradxform.jaxpr import has_large_leaves, in_passes, recomputing
+from gradxform.jaxpr import has_large_leaves, in_passes, may_rewrite, recomputing
 from gradxform.storage.slots import is_stored_array
 from gradxform.storage.sparse import dense_only, is_sparse
 
@@ -88,7 +88,7 @@ def without_temporaries(update: Callable[[], tuple[Tree, Any]], updates: Tree, o
 
     Of several nested calls the outermost does the work, since it sees where the updates come from.
     """
-    if settings().rereading or not (is_compiling() and has_large_leaves(updates)):
+    if settings().rereading or not (is_compiling() and has_large_leaves(updates) and may_rewrite()):
         return update()
 
     def marked() -> tuple[Tree, Any]:

@@ -113,7 +113,9 @@ class Recipe:
 
     @classmethod
     def of(cls, factory: Callable[..., Any], arguments: dict[str, Any]) -> Self:
-        """Record a call, given the value of every parameter of `factory`."""
+        """Record a call. An old pickle may lack a parameter that `factory` has gained since."""
+        parameters = signature_of(factory).parameters
+        arguments = {name: arguments.get(name, each.default) for name, each in parameters.items()}
         values = tuple(map(flattenable, arguments.values()))
         leaves, structure = jax.tree.flatten(values, _is_closed)
         if any(map(_is_closed, leaves)):

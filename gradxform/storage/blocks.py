@@ -104,7 +104,9 @@ def encode(
     scales = jax.lax.bitcast_convert_type(blocks.max(axis), np.int16)
 
     base, noise = _spread(scales, x), (noise >> (32 - _DROPPED)).astype(jnp.int32)
-    level = jnp.minimum(((bits + noise) >> _DROPPED).astype(np.int16), _LARGEST)
+    # The compiler may work `x` out twice, with other roundings, and so exceed the scale it found.
+    highest = jnp.minimum(base + top, _LARGEST)
+    level = jnp.minimum(((bits + noise) >> _DROPPED).astype(np.int16), highest)
     # Ending on two arrays of bytes makes a CPU store the codes, not work them out for each reader.
     if is_signed:
         survives = noise * 2.0**-_DROPPED * _value(base + 1) < jnp.abs(x)

@@ -6,6 +6,7 @@ import pytest
 
 import gradxform as gx
 from gradxform.optimizers.descent.sgd import TraceState
+from gradxform.storage import blocks
 from gradxform.storage.blocks import decode, encode
 from tests.support import problem, sampled, trajectory
 
@@ -129,3 +130,16 @@ def test_derivatives_pass_through_the_rounding():
     for function, x in ((last, 0.8), (one_step, p)):
         got, want = (jax.grad(function)(x, tx) for tx in (gx.compress_state, gx.chain))
         np.testing.assert_allclose(got, want, rtol=1e-3)
+
+
+def test_an_entry_that_outgrows_its_scale_between_the_passes_does_not_wrap_around(monkeypatch):
+    """XLA may skip a cast to bfloat16 in one pass and not in the other."""
+    x, blocked = np.full((1, 32), 1.0001, "f4"), blocks._blocked
+
+    def one_level_lower(array, shape):
+        return blocked(array - 1 if array.dtype == np.uint16 else array, shape)
+
+    monkeypatch.setattr(blocks, "_blocked", one_level_lower)
+    for is_signed in (True, False):
+        stored = encode(x, is_signed, np.full(x.shape, 2**32 - 1, "u4"), (1, 1))
+        np.testing.assert_array_equal(decode(stored), 1.0)

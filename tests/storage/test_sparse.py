@@ -47,7 +47,10 @@ def lazily(subject):
 
     def step(old, inputs):
         def restore(new, old):
-            return jnp.where(inputs[1], new, old) if new.shape == SHAPE else new
+            if new.shape != SHAPE:
+                return new
+            space, device = jax.typeof(new).memory_space, jax.memory.Space.Device
+            return jax.device_put(jnp.where(inputs[1], *jax.device_put((new, old), device)), space)
 
         return jax.tree.map(restore, subject.step(old, inputs[0]), old), None
 
@@ -88,8 +91,9 @@ def test_each_transformation_is_lazy_or_refuses_by_name(name, summed):
         assert subject.tx.update.name in refusal.where
         assert "SparseRows" in refusal.reason
     else:
-        # The former run inside their optimizers, and the latter is lazy over a whole window.
-        if not name.startswith(("scale_by_", "MultiSteps")):
+        # The first run inside their optimizers, and the second is lazy over a whole window. The
+        # third averages weights, whether or not they have moved.
+        if not name.startswith(("scale_by_", "MultiSteps", "average_params")):
             assert_is_lazy(subject, summed)
 
 
