@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from gradxform.extend import (
     Array,
     Decay,
@@ -34,7 +36,8 @@ class ScaleByAdamState(NamedTuple):
 
 def nesterov_mean(g: Array, mu: Array, b1: Scalar, t: Array) -> Array:
     """The debiased first moment one step ahead, as if `g` were to come again (Dozat, 2016)."""
-    return debiased(b1 * mu, b1, t + 1.0) + debiased((1 - b1) * g, b1, t)
+    share = debiased(jnp.asarray(1 - b1, g.real.dtype), b1, t)
+    return debiased(b1 * mu, b1, t + 1.0) + share * g
 
 
 @transformation
