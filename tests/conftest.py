@@ -1,5 +1,7 @@
+import collections
 import gc
 import importlib.metadata
+import itertools
 import os
 
 # Compiling is most of the suite's time, and these programs are too small to need optimising.
@@ -38,7 +40,15 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    seen = collections.Counter()
+
+    def is_quick(item):
+        function = item.path, item.originalname
+        seen[function] += 1
+        is_skipped = item.get_closest_marker("sampled") and seen[function] % 3 != 1
+        return not (is_skipped or item.get_closest_marker("wide"))
+
     if not config.getoption("--wide"):
-        left_out = [item for item in items if item.get_closest_marker("wide")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if not item.get_closest_marker("wide")]
+        flags = list(map(is_quick, items))
+        config.hook.pytest_deselected(items=[x for x, y in zip(items, flags, strict=True) if not y])
+        items[:] = itertools.compress(items, flags)

@@ -11,6 +11,8 @@ import pytest
 import gradxform as gx
 from tests.support import problem, trajectory
 
+pytestmark = pytest.mark.sampled
+
 PARAMS = {"block": {"kernel": np.ones((2, 3), "f4")}, "bias": np.ones(4, "f4")}
 
 

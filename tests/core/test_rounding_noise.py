@@ -9,6 +9,8 @@ import pytest
 import gradxform as gx
 from gradxform.base.rounding import Noise
 
+pytestmark = pytest.mark.sampled
+
 BF16 = jnp.bfloat16
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import gradxform as gx
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), pytest.mark.sampled]
 
 SHAPES = [(768, 256), (256, 256), (256, 256), (256, 512), (512, 256), (256,)]
 COUNT = sum(jax.ShapeDtypeStruct(shape, "f4").size for shape in SHAPES)

@@ -9,6 +9,8 @@ import gradxform as gx
 from gradxform.jaxpr import without_rewrites
 from tests.support import assert_close, problem
 
+pytestmark = pytest.mark.sampled
+
 SHAPES = {"large": (256, 128), "small": (3,)}
 ADAMW = gx.adamw(0.1, weight_decay=0.1, eps=0.01)
 CLIP = gx.clip_by_global_norm(100.0)

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 
 from gradxform import losses
 
+pytestmark = pytest.mark.sampled
+
 inf = np.inf
 rng = np.random.default_rng(0)
 X, Z, W = rng.normal(size=(3, 2, 4, 3)).astype(np.float32)

@@ -9,6 +9,8 @@ import pytest
 import gradxform as gx
 from tests.support import assert_close, assert_matches_optax, problem, trajectory
 
+pytestmark = pytest.mark.sampled
+
 LR = 0.01
 KERNEL = {"bias": False, "kernel": True}
 

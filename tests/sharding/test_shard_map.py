@@ -23,6 +23,8 @@ from tests.sharding.test_placing import (
 )
 from tests.support import assert_close, needs_devices, problem
 
+pytestmark = pytest.mark.sampled
+
 SMALL = {"bias": (4,), "kernel": (8, 4)}
 CLIP = gx.clip_by_global_norm(1.0)
 

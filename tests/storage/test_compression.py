@@ -10,6 +10,8 @@ from gradxform.storage import blocks
 from gradxform.storage.blocks import decode, encode
 from tests.support import problem, sampled, trajectory
 
+pytestmark = pytest.mark.sampled
+
 STORAGES = pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
 SHAPE = (64, 64)
 

@@ -17,6 +17,8 @@ from gradxform.wrappers.compensation import compensate_rounding
 from tests.examples import NAMES, subject_of
 from tests.support import assert_close
 
+pytestmark = pytest.mark.sampled
+
 BF16 = jnp.bfloat16
 SHAPE = (8, 4)
 # Repeats and padding. Row 3 is never listed, nor is row 7, which -1 and 99 might be taken for.

@@ -17,8 +17,8 @@ from tests.support import problem, sampled
 CHECKS = {check.__name__: check for check in testing.CHECKS}
 
 
-# Seven does not divide the number of checks, so the quick run has a different one for each name.
-@pytest.mark.parametrize(("name", "check"), sampled(itertools.product(NAMES, CHECKS), 7))
+# Thirteen does not divide the number of checks, so the quick run goes round them all.
+@pytest.mark.parametrize(("name", "check"), sampled(itertools.product(NAMES, CHECKS), 13))
 def test_contract(name, check, request):
     if check == "check_sharding" and (reason := missing_devices()):
         pytest.skip(reason)

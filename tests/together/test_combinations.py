@@ -129,7 +129,7 @@ def run(tx, wrapper, grads, **options):
     return train(tx, is_sparse=grads == "sparse", wrap=wrap, **options)
 
 
-@pytest.mark.parametrize(list(FACTORS), sampled(covering_cases(), 11))
+@pytest.mark.parametrize(list(FACTORS), sampled(covering_cases(), 17))
 def test_trains_as_its_twin_does(wrapper, rule, host, placement, state, dtype, grads):
     plain = WRAPPERS[wrapper](*RULES[rule])
     tx = plain if state == "float32" else gx.compress_state(plain, state)

@@ -27,6 +27,8 @@ from tests.examples import NAMES, subject_of
 from tests.support import assert_close
 from tests.together.layouts import CHANGED, LAYOUTS, inputs
 
+pytestmark = pytest.mark.sampled
+
 FOLDER = pathlib.Path(__file__).parent / "saved_states"
 PICKLE = FOLDER / "0.1.0.pickle"
 

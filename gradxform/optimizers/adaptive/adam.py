@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from gradxform.extend import (
     Array,
     Decay,
@@ -14,6 +12,8 @@ from gradxform.extend import (
     Scalar,
     Slot,
     Tree,
+    average_weight,
+    cast,
     chain,
     debiased,
     denominator,
@@ -36,7 +36,7 @@ class ScaleByAdamState(NamedTuple):
 
 def nesterov_mean(g: Array, mu: Array, b1: Scalar, t: Array) -> Array:
     """The debiased first moment one step ahead, as if `g` were to come again (Dozat, 2016)."""
-    share = debiased(jnp.asarray(1 - b1, g.real.dtype), b1, t)
+    share = cast((1 - b1) / average_weight(b1, t), g.real.dtype)
     return debiased(b1 * mu, b1, t + 1.0) + share * g
 
 

@@ -14,6 +14,8 @@ from gradxform.optimizers.matrix.orthogonal import coefficient_table, orthogonal
 from gradxform.optimizers.matrix.views import MatrixAxes
 from tests.support import assert_close, assert_follows, assert_matches_optax, problem, trajectory
 
+pytestmark = pytest.mark.sampled
+
 RNG = np.random.default_rng(0)
 
 

@@ -12,6 +12,8 @@ from gradxform.optimizers.matrix.routing import matrix_routes
 from gradxform.optimizers.matrix.views import MatrixAxes, is_route
 from tests.support import assert_close
 
+pytestmark = pytest.mark.sampled
+
 KEY = jax.random.key(0)
 PLAIN = (0,), (1,)
 
