@@ -86,12 +86,14 @@ from gradxform.optimizers.layerwise.sm3 import scale_by_sm3, sm3
 from gradxform.optimizers.layerwise.trust_ratio import fromage, lamb, lars
 from gradxform.optimizers.matrix.galore import GaLoreDimensionNumbers, galore, scale_by_galore
 from gradxform.optimizers.matrix.grafting import graft
+from gradxform.optimizers.matrix.kron import kron, scale_by_kron
 from gradxform.optimizers.matrix.muon import muon, scale_by_matrix_shape, scale_by_muon
 from gradxform.optimizers.matrix.normuon import normuon, scale_by_normuon
 from gradxform.optimizers.matrix.orthogonal import orthogonalize
-from gradxform.optimizers.matrix.routing import matrix_routes
+from gradxform.optimizers.matrix.routing import matrix_routes, param_roles
 from gradxform.optimizers.matrix.shampoo import scale_by_shampoo, shampoo
-from gradxform.optimizers.matrix.soap import scale_by_soap, soap
+from gradxform.optimizers.matrix.soap import kl_soap, scale_by_kl_soap, scale_by_soap, soap
+from gradxform.optimizers.matrix.soap_muon import scale_by_soap_muon, soap_muon
 from gradxform.optimizers.matrix.views import MatrixAxes, MatrixParts
 from gradxform.optimizers.matrix.whitened import scale_by_whitened_muon, whitened_muon
 from gradxform.optimizers.tuning_free.cocob import cocob, scale_by_cocob
@@ -274,6 +276,8 @@ __all__ = [
     "inverse_time_schedule",
     "join_schedules",
     "keep_params_nonnegative",
+    "kl_soap",
+    "kron",
     "lamb",
     "lars",
     "lbfgs",
@@ -312,6 +316,7 @@ __all__ = [
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
     "orthogonalize",
+    "param_roles",
     "partition",
     "per_example_global_norm_clip",
     "per_example_layer_norm_clip",
@@ -350,6 +355,8 @@ __all__ = [
     "scale_by_dowg",
     "scale_by_factored_rms",
     "scale_by_galore",
+    "scale_by_kl_soap",
+    "scale_by_kron",
     "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_lion",
@@ -373,6 +380,7 @@ __all__ = [
     "scale_by_simplified_ademamix",
     "scale_by_sm3",
     "scale_by_soap",
+    "scale_by_soap_muon",
     "scale_by_sophia",
     "scale_by_stddev",
     "scale_by_trust_ratio",
@@ -403,6 +411,7 @@ __all__ = [
     "sm3",
     "snapshot",
     "soap",
+    "soap_muon",
     "sophia",
     "sparse_value_and_grad",
     "split_real_and_imaginary",

@@ -42,13 +42,14 @@ from gradxform.optimizers.descent.sgd import TraceState
 from gradxform.optimizers.layerwise.adafactor import FactoredState
 from gradxform.optimizers.layerwise.novograd import ScaleByNovogradState
 from gradxform.optimizers.layerwise.sm3 import ScaleBySM3State
+from gradxform.optimizers.matrix.eigenbases import KLFactors, SoapFactors
 from gradxform.optimizers.matrix.factors import Factor, FactoredMatrixState
 from gradxform.optimizers.matrix.galore import GaLoreState
 from gradxform.optimizers.matrix.grafting import GraftState
+from gradxform.optimizers.matrix.kron import KronFactors
 from gradxform.optimizers.matrix.muon import MuonState
 from gradxform.optimizers.matrix.normuon import NorMuonState
 from gradxform.optimizers.matrix.shampoo import ShampooFactors
-from gradxform.optimizers.matrix.soap import SoapFactors
 from gradxform.optimizers.matrix.whitened import WhitenedFactors
 from gradxform.optimizers.tuning_free.cocob import COCOBState
 from gradxform.optimizers.tuning_free.distance_over_gradients import (
@@ -105,6 +106,8 @@ __all__ = [
     "HutchinsonState",
     "InjectStatefulHyperparamsState",
     "Int8Blocks",
+    "KLFactors",
+    "KronFactors",
     "LookaheadState",
     "LossScalingState",
     "MadgradState",

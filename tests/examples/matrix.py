@@ -15,4 +15,10 @@ SUBJECTS = {
     "soap": Subject(soap(0.01, **DECAY, refresh_every=3)),
     "scale_by_whitened_muon": Subject(gx.scale_by_whitened_muon(refresh_every=3)),
     "whitened_muon": Subject(gx.whitened_muon(0.01, **DECAY, refresh_every=3)),
+    "scale_by_kl_soap": Subject(gx.scale_by_kl_soap(refresh_every=3, max_dimension=4)),
+    "kl_soap": Subject(gx.kl_soap(0.01, **DECAY, refresh_every=3)),
+    "scale_by_soap_muon": Subject(gx.scale_by_soap_muon(refresh_every=3, max_dimension=4)),
+    "soap_muon": Subject(gx.soap_muon(0.01, refresh_every=3)),
+    "scale_by_kron": Subject(gx.scale_by_kron(max_dimension=4)),
+    "kron": Subject(gx.kron(0.01, **DECAY)),
 }

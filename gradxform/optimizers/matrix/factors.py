@@ -1,4 +1,4 @@
-"""What SOAP, Shampoo and whitened Muon share: the moving averages of `g gᴴ` and `gᴴ g`."""
+"""What the preconditioned methods share: a square factor for each side of a matrix."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

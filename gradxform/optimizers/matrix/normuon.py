@@ -51,11 +51,15 @@ def fading(o: Array) -> Array:
     return jnp.minimum(2 * norm(o, (1, 2), keepdims=True), 1)
 
 
+def with_rms(x: Array, size: Scalar, eps: Scalar) -> Array:
+    """Each matrix, scaled to a root mean square of `size` unless its own is below `eps`."""
+    return x * (size / denominator(mean(square(x), (1, 2), keepdims=True), eps))
+
+
 def evened(o: Array, nu: Array, b2: Scalar, eps: Scalar, size: Scalar) -> tuple[Array, Array]:
     """Steps `o` with all neurons alike and a root mean square of `size`; and the new `nu`."""
     nu = moving_average(nu, mean(square(o), 1, keepdims=True), b2)
-    n = o / denominator(nu, eps)
-    return n * (size / denominator(mean(square(n), (1, 2), keepdims=True), eps)), nu
+    return with_rms(o / denominator(nu, eps), size, eps), nu
 
 
 @transformation

@@ -1,11 +1,14 @@
 """Which weights are not hidden matrices: embeddings, output heads, and filters for each channel."""
 
 import re
+from typing import Literal, TypeAlias
 
 from gradxform.extend import shape_of
 from gradxform.optimizers.matrix.layouts import CONVOLUTION
 from gradxform.optimizers.matrix.places import TABLE, Place
 from gradxform.optimizers.matrix.views import MatrixAxes
+
+Role: TypeAlias = Literal["matrix", "embedding", "head", "vector"]
 
 _HEAD = r"(.*_)?(head|logits\w*|classifier|unembed\w*|readout)|w_u"
 _LAST = r"fc|decoder|(dense_|linear_|fc_|w_)?(out|output|final)(_layer|_proj|_dense|_linear)?"
@@ -95,8 +98,8 @@ def _heads(
     return [leaf for leaf in _last_layers(outer) if sizes[leaf][1:] not in widths]
 
 
-def hidden_weights(root: Place, layouts: dict[Place, MatrixAxes | None]) -> set[Place]:
-    """The leaves that a matrix method should train."""
+def roles_of(root: Place, layouts: dict[Place, MatrixAxes | None]) -> dict[Place, Role]:
+    """What each leaf is for. A matrix method should train those that are a `"matrix"`."""
     weights = {
         leaf: axes
         for leaf, axes in layouts.items()
@@ -106,11 +109,14 @@ def hidden_weights(root: Place, layouts: dict[Place, MatrixAxes | None]) -> set[
     tables = dict.fromkeys(filter(_is_table, weights))
     layers = {leaf: axes for leaf, axes in weights.items() if leaf not in tables}
     heads = set(_heads(root, layers, list(tables)))
-    return {
-        leaf
-        for leaf in layers
-        if leaf.arrays
-        and leaf not in heads
-        and "vocab" not in leaf.axis_names.values()
-        and not _is_depthwise(leaf)
-    }
+
+    def role(leaf: Place) -> Role:
+        if leaf not in weights:
+            return "vector"
+        if leaf in tables:
+            return "embedding"
+        if leaf in heads or "vocab" in leaf.axis_names.values():
+            return "head"
+        return "matrix" if leaf.arrays and not _is_depthwise(leaf) else "vector"
+
+    return {leaf: role(leaf) for leaf in layouts}

@@ -1,7 +1,7 @@
 """An optimizer for a whole model: a matrix method for its hidden matrices, AdamW for the rest."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec
 
 import jax
@@ -13,13 +13,16 @@ from gradxform.extend import (
     Member,
     Rate,
     Refusal,
+    Scalar,
     Stage,
     Tree,
     chain,
     is_zero,
+    lift,
     stage,
     transformation,
 )
+from gradxform.optimizers.matrix.roles import Role
 from gradxform.optimizers.matrix.routing import (
     Part,
     is_function,
@@ -29,7 +32,7 @@ from gradxform.optimizers.matrix.routing import (
 )
 from gradxform.transforms.scaling import scale_by_learning_rate
 from gradxform.transforms.weight_decay import add_decayed_weights
-from gradxform.wrappers.masks import partition
+from gradxform.wrappers.masks import masked, partition
 
 P = ParamSpec("P")
 
@@ -79,6 +82,15 @@ def _decay_except_vectors(weight_decay: Rate, mask: Mask) -> GradientTransformat
 
 
 _decay_except_vectors.__name__ = "add_decayed_weights"  # What `describe` calls it.
+
+
+@transformation
+def _scale_by_role(factor: Scalar) -> GradientTransformation:
+    """`scale`, but no part of the learning rate that `current_learning_rate` reports."""
+    return lift(lambda g: factor * g, yields="gradient")
+
+
+_scale_by_role.__name__ = "scale"
 
 
 def _members(tx: Stage, state: Any, params: Tree) -> list[Member]:
@@ -142,13 +154,20 @@ def routed(
     adam: GradientTransformation,
     adam_steps: Stepping,
     routes: Mask,
+    scales: Mapping[Role, Scalar] | None = None,
 ) -> GradientTransformation:
-    """Step along `directions(axes)` in the leaves with a route, labelled `name`; else `adam`."""
+    """Step along `directions(axes)` in the leaves with a route, labelled `name`; else `adam`.
 
-    def grouped(axes: Tree, labels: Tree, decaying: Tree) -> GradientTransformation:
+    `scales` multiplies Adam's steps in the leaves of some roles.
+    """
+
+    def grouped(
+        axes: Tree, labels: Tree, decaying: Tree, having: Callable[[Role], Tree]
+    ) -> GradientTransformation:
+        scaling = [masked(_scale_by_role(k), having(role)) for role, k in (scales or {}).items()]
         groups: Any = {
             name: steps.along(directions(axes)),
-            "adam": adam_steps.along([adam], decaying),
+            "adam": adam_steps.along([adam, *scaling], decaying),
         }
         return partition(groups, labels)
 
@@ -160,9 +179,12 @@ def routed(
         axes, tree_of, decaying = routes_of(part), part.leaves.rebuild, True
         if adam_steps.weight_decay_mask is None:
             decaying = tree_of(not leaf.is_vector for leaf in part.readings)
-        return grouped(
-            tree_of(axes), tree_of("adam" if x is None else name for x in axes), decaying
-        )
+
+        def having(role: Role) -> Tree:
+            return tree_of(leaf.role == role for leaf in part.readings)
+
+        labels = tree_of("adam" if x is None else name for x in axes)
+        return grouped(tree_of(axes), labels, decaying, having)
 
     def explain(part: Part, state: Any) -> None:
         saved = getattr(state, "inner_states", {}).get(name)
@@ -177,6 +199,6 @@ def routed(
                     ) from None
 
     # Building an example also makes the members refuse bad arguments now, not at the first step.
-    example = grouped(None, name, True)
+    example = grouped(None, name, True, lambda role: False)
     shares_rate = steps.learning_rate is adam_steps.learning_rate
     return _for_the_model(build, example, explain).declaring(yields="step", shares_rate=shares_rate)

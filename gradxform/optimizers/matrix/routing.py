@@ -28,7 +28,7 @@ from gradxform.extend import (
 )
 from gradxform.optimizers.matrix.layouts import layout, shows_outputs_first
 from gradxform.optimizers.matrix.places import places_of
-from gradxform.optimizers.matrix.roles import hidden_weights
+from gradxform.optimizers.matrix.roles import Role, roles_of
 from gradxform.optimizers.matrix.stacks import remove_stacked_axes
 from gradxform.optimizers.matrix.views import MatrixAxes, MatrixParts, View, is_route
 
@@ -42,15 +42,20 @@ class Reading(NamedTuple):
         path: Its keys, joined by slashes.
         shape: Its shape.
         axes: Its layout, or `None` if that is ambiguous.
-        is_matrix: Whether a matrix method should train it.
+        role: What it is for.
         is_vector: Whether it is a bias, a norm's scale or the like, or a stack of those.
     """
 
     path: str
     shape: tuple[int, ...]
     axes: Route
-    is_matrix: bool
+    role: Role
     is_vector: bool
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether a matrix method should train it."""
+        return self.role == "matrix"
 
     @property
     def route(self) -> Route:
@@ -66,14 +71,13 @@ def _read(model: Tree, with_nnx_names: bool) -> list[Reading]:
     for leaf in leaves:
         orders[leaf.name] |= {shows_outputs_first(leaf)} - {None}
     layouts = {leaf: layout(leaf, orders[leaf.name] == {True}) for leaf in leaves}
-    hidden, readings = hidden_weights(root, layouts), []
+    roles, readings = roles_of(root, layouts), []
     for leaf, axes in layouts.items():
-        shape = tuple(shape_of(leaf.value))
-        is_matrix = leaf in hidden and 0 not in shape
-        if is_matrix and axes:
-            view = View(shape, axes)
-            is_matrix = min(view.inputs, view.outputs) > 1
-        readings.append(Reading(leaf.path, shape, axes, is_matrix, leaf.is_vector))
+        shape, role = tuple(shape_of(leaf.value)), roles[leaf]
+        view = View(shape, axes) if role == "matrix" and axes else None
+        if role == "matrix" and (0 in shape or (view and min(view.inputs, view.outputs) == 1)):
+            role = "vector"
+        readings.append(Reading(leaf.path, shape, axes, role, leaf.is_vector))
     return readings
 
 
@@ -119,6 +123,15 @@ def matrix_routes(params: Tree, overrides: Mapping[str, Route | MatrixParts] | N
         chosen |= dict.fromkeys(found, route)
     _require_layouts((x for x in readings if x.is_matrix and x not in chosen), readings, "routes")
     return Leaves(bare(model)).rebuild(chosen.get(leaf, leaf.route) for leaf in readings)
+
+
+def param_roles(params: Tree) -> Tree:
+    """Labels for `partition`: whether each leaf is a "matrix", "embedding", "head" or "vector".
+
+    The matrices are those that `matrix_routes` finds. A filter for each channel counts as a vector.
+    """
+    part = Part(params)
+    return part.leaves.rebuild(leaf.role for leaf in part.readings)
 
 
 def is_function(routes: Any) -> bool:

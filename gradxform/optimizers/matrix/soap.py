@@ -1,6 +1,7 @@
-"""SOAP: Adam in the eigenbasis of Shampoo's factors."""
+"""SOAP and KL-SOAP: Adam in the eigenbases of the gradient's covariances."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,64 +18,22 @@ from gradxform.extend import (
     Tree,
     average_weight,
     denominator,
-    either,
-    moving_average,
-    real_dtype,
-    square,
-    summed,
     transformation,
-    when,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.optimizers.matrix.factors import Factor, factored
+from gradxform.optimizers.matrix.eigenbases import (
+    Bases,
+    KLFactors,
+    SoapFactors,
+    refreshed_if_due,
+    rotated,
+    rotated_back,
+)
+from gradxform.optimizers.matrix.factors import factored
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
-from gradxform.optimizers.matrix.views import adjoint, product
 
 _LEEWAY = 5  # How many times Adam's largest step an entry may take. A refresh often needs three.
-
-
-class SoapFactors(NamedTuple):
-    """The two sides, each `None` if it is too large, and the second moment in their eigenbases."""
-
-    left: Factor | None
-    right: Factor | None
-    nu: Array
-
-    def rotated(self, x: Array, back: bool = False) -> Array:
-        """`Qlᴴ x Qr`, or the inverse."""
-        if self.left:
-            x = product(self.left.cached if back else adjoint(self.left.cached), x)
-        if self.right:
-            x = product(x, adjoint(self.right.cached) if back else self.right.cached)
-        return x
-
-    def refreshed(self, is_first: Array) -> "SoapFactors":
-        """With new eigenvectors, and the second moment moved along with them."""
-        left, nu = _refreshed(self.left, self.nu, is_first)
-        right, nu = _refreshed(self.right, nu.mT, is_first)
-        return SoapFactors(left, right, nu.mT)
-
-
-def _refreshed(side: Factor | None, nu: Array, is_first: Array) -> tuple[Factor | None, Array]:
-    if side is None:
-        return None, nu
-    gram = side.normalised()[0]
-
-    def decomposed() -> tuple[Array, Array]:
-        basis = jnp.linalg.eigh(gram)[1][..., ::-1]
-        # The variance of each new coordinate, if the old ones were uncorrelated.
-        return basis, product(square(basis).mT, nu)
-
-    def iterated() -> tuple[Array, Array]:
-        image = product(gram, side.cached)
-        # QR favours the first columns, so those must have the largest eigenvalues.
-        order = jnp.argsort(-summed((side.cached.conj() * image).real, 1))
-        basis = jnp.linalg.qr(jnp.take_along_axis(image, order[:, None, :], 2))[0]
-        return basis, jnp.take_along_axis(nu, order[:, :, None], 1)
-
-    basis, nu = either(is_first, decomposed, iterated)
-    return Factor(side.gram, basis), nu
 
 
 def _least_spread(b1: Scalar, b2: Scalar) -> Array:
@@ -82,6 +41,29 @@ def _least_spread(b1: Scalar, b2: Scalar) -> Array:
     b1, b2 = (jax.lax.stop_gradient(jnp.asarray(b, float)) for b in (b1, b2))
     least = jnp.sqrt((1 - b2) * (1 - b1**2 / b2)) / (1 - b1)
     return jnp.where(b1**2 < b2, least, 0)
+
+
+def _adam_in_bases(
+    kind: type[Bases],
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    mu_dtype: Any,
+    refresh_every: int,
+    max_dimension: int,
+    axes: Mask,
+) -> GradientTransformation:
+    def rule(
+        g: Array, m: Array, old: Bases, *, t: Array, b1: Scalar, b2: Scalar, eps: Scalar
+    ) -> tuple[Array, Bases]:
+        new, m = old.observe(g, b2), rotated(old, m)
+        spread = denominator(new.nu / average_weight(b2, t).astype(new.nu.dtype), eps)
+        floor = (_least_spread(b1, b2) / _LEEWAY).astype(spread.dtype) * jnp.abs(m)
+        update = rotated_back(old, m / jnp.maximum(spread, floor))
+        return update, refreshed_if_due(new, t, refresh_every)
+
+    first = functools.partial(kind.first, max_dimension)
+    return factored(rule, first, momentum(b1, False, mu_dtype), axes, b1=b1, b2=b2, eps=eps)
 
 
 @transformation
@@ -119,32 +101,34 @@ def scale_by_soap(
         max_dimension: A longer side keeps the identity as its basis, and stores no factor.
         axes: As in `scale_by_muon`. The other arguments are those of `scale_by_adam`.
     """
+    return _adam_in_bases(SoapFactors, b1, b2, eps, mu_dtype, refresh_every, max_dimension, axes)
 
-    def first(count: int, inputs: int, outputs: int, dtype: Any) -> SoapFactors:
-        left, right = (
-            Factor.first(count, size, dtype) if size <= max_dimension else None
-            for size in (inputs, outputs)
-        )
-        return SoapFactors(left, right, jnp.zeros((count, inputs, outputs), real_dtype(dtype)))
 
-    def rule(
-        g: Array, m: Array, old: SoapFactors, *, t: Array, b1: Scalar, b2: Scalar, eps: Scalar
-    ) -> tuple[Array, SoapFactors]:
-        nu = moving_average(old.nu, square(old.rotated(g)), b2)
-        spread = denominator(nu / average_weight(b2, t).astype(nu.dtype), eps)
-        m, floor = old.rotated(m), _least_spread(b1, b2) / _LEEWAY
-        update = old.rotated(
-            m / jnp.maximum(spread, floor.astype(nu.dtype) * jnp.abs(m)), back=True
-        )
-        new = SoapFactors(
-            old.left and old.left.observe(g, b2),
-            old.right and old.right.observe(adjoint(g), b2),
-            nu,
-        )
-        is_due = t % refresh_every == 0
-        return update, when(is_due, lambda: new.refreshed(t == refresh_every), new)
+@transformation
+@resolving_axes
+def scale_by_kl_soap(
+    b1: Decay = 0.9,
+    b2: Decay = 0.9,
+    eps: NonNegative = 1e-8,
+    mu_dtype: Any = None,
+    *,
+    refresh_every: Count = 5,
+    max_dimension: Count = 4096,
+    axes: Mask = None,
+) -> GradientTransformation:
+    """`scale_by_soap`, with each side's covariance measured after the other side is whitened.
 
-    return factored(rule, first, momentum(b1, False, mu_dtype), axes, b1=b1, b2=b2, eps=eps)
+        L = b2 L + (1 - b2) g Qr diag(r)⁻¹ Qrᴴ gᴴ       l = b2 l + (1 - b2) mean((Qlᴴ g Qr)² / r)
+        R = b2 R + (1 - b2) gᴴ Ql diag(l)⁻¹ Qlᴴ g       r = b2 r + (1 - b2) mean((Qlᴴ g Qr)² / l)
+
+    `L ⊗ R` then tends to the Kronecker product nearest to the gradient's covariance, in KL
+    divergence. Where the eigenvalues `l` and `r` divide, they count as `l / mean(l) + 0.02`. The
+    authors' code has a first value and a floor instead, which depend on the scale of the loss.
+
+    Lin et al., "Understanding and improving Shampoo and SOAP via Kullback-Leibler minimization",
+    2025.
+    """
+    return _adam_in_bases(KLFactors, b1, b2, eps, mu_dtype, refresh_every, max_dimension, axes)
 
 
 @transformation
@@ -180,3 +164,37 @@ def soap(
     steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
     adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
     return routed("soap", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)
+
+
+@transformation
+def kl_soap(
+    learning_rate: Rate,
+    b1: Decay = 0.9,
+    b2: Decay = 0.9,
+    eps: NonNegative = 1e-8,
+    weight_decay: Rate = 0.0,
+    weight_decay_mask: Mask = None,
+    mu_dtype: Any = None,
+    *,
+    refresh_every: Count = 5,
+    max_dimension: Count = 4096,
+    adam_learning_rate: Rate | None = None,
+    routes: Mask = None,
+) -> GradientTransformation:
+    """`scale_by_kl_soap` for a model's hidden matrices and AdamW for the rest, as in `muon`."""
+
+    def directions(axes: Tree) -> list[GradientTransformation]:
+        direction = scale_by_kl_soap(
+            b1,
+            b2,
+            eps,
+            mu_dtype,
+            refresh_every=refresh_every,
+            max_dimension=max_dimension,
+            axes=axes,
+        )
+        return [direction]
+
+    steps = Stepping(learning_rate, weight_decay, weight_decay_mask)
+    adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
+    return routed("kl_soap", directions, steps, adam, steps.at_rate(adam_learning_rate), routes)

@@ -27,10 +27,12 @@ from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import evened, fading, first_neurons
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
-from gradxform.optimizers.matrix.views import adjoint, rough_product
+from gradxform.optimizers.matrix.views import adjoint, product, rough_product
 
 # With less, float32's rounding errors can make a wide layer's factor indefinite.
 Damping: TypeAlias = Annotated[Scalar, Domain("a number >= 0.01", lambda x: 0.01 <= x < jnp.inf)]
+
+_BLOCK = 16  # LAPACK factors this many rows without waking its threads.
 
 
 class WhitenedFactors(NamedTuple):
@@ -40,12 +42,42 @@ class WhitenedFactors(NamedTuple):
     nu: Array
 
 
+def _identity_like(x: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(x.shape[1], dtype=x.dtype), x.shape)
+
+
+def _inverse_cholesky(x: Array) -> Array:
+    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(x), _identity_like(x), lower=True)
+
+
+def _inverse_cholesky_in_blocks(x: Array) -> Array:
+    """The same by Gaussian elimination. LAPACK's threads would go on spinning, and slow XLA's."""
+    size, spare = x.shape[1], -x.shape[1] % _BLOCK
+    index = jnp.arange(size + spare)
+    x = jnp.pad(x, [(0, 0), (0, spare), (0, spare)]) + jnp.diag(index >= size).astype(x.dtype)[None]
+
+    def eliminated(k: Array, x: Array) -> Array:
+        # Columns that are done hold the result, and the others what is left to factor.
+        start, block_of = k * _BLOCK, (index // _BLOCK)[None, None]
+        rows = jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, 1)
+        pivot = _inverse_cholesky(jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, 2))
+        rows = jax.lax.dynamic_update_slice_in_dim(product(pivot, rows), pivot, start, 2)
+        below = adjoint(jnp.where(block_of > k, rows, 0))
+        x = jnp.where(block_of == k, 0, x) - product(below, rows)
+        return jax.lax.dynamic_update_slice_in_dim(x, jnp.where(block_of > k, 0, rows), start, 1)
+
+    return jax.lax.fori_loop(0, len(index) // _BLOCK, eliminated, x)[:, :size, :size]
+
+
 def _inverted(side: Factor, damping: Scalar) -> Factor:
-    gram = side.normalised()[0]
-    identity = jnp.broadcast_to(jnp.eye(gram.shape[1], dtype=gram.dtype), gram.shape)
-    typical = summed(gram * identity, (1, 2), keepdims=True) / gram.shape[1]
-    root = jnp.linalg.cholesky(gram / typical + damping * identity)
-    return Factor(side.gram, jax.scipy.linalg.solve_triangular(root, identity, lower=True))
+    gram, identity = side.normalised()[0], _identity_like(side.gram)
+    # The eigenvalues' mean, each weighted by itself. Rare inputs would pull a plain mean down.
+    squares, trace = (summed(gram.conj() * x, (1, 2), keepdims=True) for x in (gram, identity))
+    damped = gram * (trace / squares) + jax.lax.stop_gradient(damping) * identity
+    inverse = jax.lax.platform_dependent(
+        damped, cpu=_inverse_cholesky_in_blocks, default=_inverse_cholesky
+    )
+    return Factor(side.gram, inverse)
 
 
 @transformation
@@ -56,7 +88,7 @@ def scale_by_whitened_muon(
     eps: NonNegative = 1e-8,
     mu_dtype: Any = None,
     *,
-    damping: Damping = 0.2,
+    damping: Damping = 0.05,
     refresh_every: Count = 5,
     max_dimension: Count = 4096,
     ns_coeffs: Coefficients = "standard",
@@ -68,7 +100,7 @@ def scale_by_whitened_muon(
     """Orthogonalise the momentum in coordinates where a layer's inputs are uncorrelated.
 
         L = b2 L + (1 - b2) g gᴴ,  which has a row for each input
-        W = cholesky(L / mean(diag(L)) + damping I)⁻¹
+        W = cholesky(L trace(L) / trace(L²) + damping I)⁻¹
         o = Wᴴ orthogonalize(W m'),  whose neurons are evened out as in `scale_by_normuon`
 
     Muon takes equal steps in all directions, but the loss is more sensitive along inputs that are
@@ -80,7 +112,8 @@ def scale_by_whitened_muon(
     preconditioning", 2026. This variant is ours: it whitens one side, and needs no eigenvectors.
 
     Args:
-        damping: Added to the eigenvalues of `L`, as a fraction of their mean.
+        damping: Added to the eigenvalues of `L`, as a fraction of a typical large one. With too
+            little, the noise of rare inputs takes over the step, such as an image's border pixels.
         refresh_every: Steps between refreshes of `W`.
         max_dimension: A matrix with more inputs is not whitened, and stores no factor. The other
             arguments are those of `scale_by_normuon`.
@@ -129,7 +162,7 @@ def whitened_muon(
     weight_decay_mask: Mask = None,
     mu_dtype: Any = None,
     *,
-    damping: Damping = 0.2,
+    damping: Damping = 0.05,
     refresh_every: Count = 5,
     max_dimension: Count = 4096,
     adam_b1: Decay = 0.9,

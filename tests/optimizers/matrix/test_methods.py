@@ -9,7 +9,7 @@ import pytest
 
 import gradxform as gx
 from gradxform.optax_compat import muon as compat
-from gradxform.optimizers.matrix import orthogonal
+from gradxform.optimizers.matrix import orthogonal, whitened
 from gradxform.optimizers.matrix.orthogonal import coefficient_table, orthogonalize
 from gradxform.optimizers.matrix.views import MatrixAxes
 from tests.support import assert_close, assert_follows, assert_matches_optax, problem, trajectory
@@ -139,7 +139,9 @@ def whitened_muon64(p, grads):
         m, gram = 0.95 * m + 0.05 * g, 0.9 * gram + 0.1 * g @ g.T
         if t % 4 == 0:
             values, vectors = np.linalg.eigh(gram)
-            root = (vectors * (values / values.mean() + 0.2) ** -0.5) @ vectors.T
+            root = (
+                vectors * (values * values.sum() / (values @ values) + 0.05) ** -0.5
+            ) @ vectors.T
         o = root @ through_svd(root @ (0.95 * m / (1 - 0.95 ** (t + 1)) + 0.05 * g / (1 - 0.95**t)))
         v = 0.9 * v + 0.1 * np.mean(o * o, 0)
         n = o / (np.sqrt(v) + 1e-8)
@@ -162,6 +164,64 @@ def soap64(p, grads, sides=(0, 1)):
             else:
                 order = np.argsort(-np.diag(bases[k].T @ grams[k] @ bases[k]))
                 bases[k], v = np.linalg.qr(grams[k] @ bases[k][:, order])[0], v.take(order, k)
+
+
+def in_kl_bases64(p, grads, b2, sides=(0, 1)):
+    """Each step's bases, and in them the gradient, and its two moments with their corrections."""
+    m = v = 0
+    grams, values, bases = [0, 0], [np.zeros(n) for n in p.shape], [np.eye(n) for n in p.shape]
+    for t, g in enumerate(grads, 1):
+        ql, qr = bases
+        h = ql.T @ g @ qr
+        m, v = 0.9 * m + 0.1 * g, b2 * v + (1 - b2) * h**2
+        yield ql, qr, h, ql.T @ m @ qr / (1 - 0.9**t), v / (1 - b2**t)
+        left, right = (np.diag(1 / (0.02 + (x / x.mean() if t > 1 else x + 1))) for x in values)
+        seen = [h @ right @ h.T, h.T @ left @ h]
+        for k in (0, 1):
+            grams[k] = b2 * grams[k] + (1 - b2) * bases[k] @ seen[k] @ bases[k].T
+            values[k] = b2 * values[k] + (1 - b2) * np.diag(seen[k])
+        for k in sides if t % 4 == 0 else ():
+            if t == 4:
+                bases[k] = np.linalg.eigh(grams[k])[1]
+                moved = bases[k].T ** 2
+            else:
+                moved = np.eye(p.shape[k])[np.argsort(-np.diag(bases[k].T @ grams[k] @ bases[k]))]
+                bases[k] = np.linalg.qr(grams[k] @ bases[k] @ moved.T)[0]
+            v, values[k] = v @ moved.T if k else moved @ v, moved @ values[k]
+
+
+def kl_soap64(p, grads, sides=(0, 1)):
+    for ql, qr, _, m, v in in_kl_bases64(p, grads, 0.95, sides):
+        yield -0.1 * ql @ (m / (np.sqrt(v) + 1e-8)) @ qr.T
+
+
+def soap_muon64(p, grads):
+    for ql, qr, g, m, v in in_kl_bases64(p, grads, 0.95):
+        o = through_svd((0.7 * m + 0.3 * g) / np.sqrt(v / v.mean() + 0.02))
+        d = ql @ (o / np.sqrt(v / v.mean() + 2)) @ qr.T
+        update = -0.1 * (0.2 * d / np.sqrt(np.mean(d**2)) + 0.1 * p)
+        p += update
+        yield update
+
+
+def kron64(p, grads, longest=100):
+    def descended(q, a, b):
+        total, difference = a @ a.T + b @ b.T, a @ a.T - b @ b.T
+        if len(q) > longest:
+            return q - 0.9 * np.diag(np.diag(difference)) @ q / total.diagonal().max()
+        v = total @ total[:, np.argmax(np.sum(total**2, 0))]
+        return q - 0.9 * np.triu(difference) @ q * np.linalg.norm(v) / np.linalg.norm(total @ v)
+
+    m, (ql, qr) = 0, map(np.eye, p.shape)
+    for t, g in enumerate(grads, 1):
+        m = 0.9 * m + 0.1 * g
+        n = m / np.sqrt(np.mean(m**2))
+        if t < 100 or t % 2 == 0:
+            v = np.asarray(jax.random.normal(jax.random.fold_in(jax.random.key(0), t), p.shape))
+            a, b = ql @ (n + 1e-3 * v) @ qr.T, np.linalg.inv(ql).T @ v @ np.linalg.inv(qr)
+            ql, qr = descended(ql, a, b), descended(qr, a.T, b.T)
+        white = ql.T @ ql @ n @ qr.T @ qr
+        yield -0.1 * 0.2 * white * min(1, 1.1 / np.sqrt(np.mean(white**2)))
 
 
 def whitened64(p, grads):
@@ -204,6 +264,9 @@ METHODS = {
     "normuon": (gx.normuon(0.1, b2=0.9, nesterov=False), normuon64),
     "whitened_muon": (gx.whitened_muon(0.1, b2=0.9, refresh_every=4), whitened_muon64),
     "soap": (gx.soap(0.1, 0.9, refresh_every=4), soap64),
+    "kl_soap": (gx.kl_soap(0.1, b2=0.95, refresh_every=4), kl_soap64),
+    "soap_muon": (gx.soap_muon(0.1, refresh_every=4), soap_muon64),
+    "kron": (gx.kron(0.1), kron64),
     "shampoo": (gx.shampoo(0.1, refresh_every=4, block_size=4), shampoo64),
 }
 
@@ -215,15 +278,41 @@ def test_follows_its_paper(name):
     assert_follows(tx, matrix_by_matrix(reference), 14, shapes, rtol=1e-3)
 
 
-def test_soap_leaves_a_long_side_unrotated():
-    tx = gx.soap(0.1, 0.9, refresh_every=4, max_dimension=5)
-    assert_follows(tx, lambda p, g: soap64(p, g, (1,)), 10, {"w": (7, 3)}, rtol=1e-3)
+@pytest.mark.parametrize(("factory", "reference"), [(gx.soap, soap64), (gx.kl_soap, kl_soap64)])
+def test_soap_leaves_a_long_side_unrotated(factory, reference):
+    tx = factory(0.1, 0.9, 0.95, refresh_every=4, max_dimension=5)
+    assert_follows(tx, lambda p, g: reference(p, g, (1,)), 10, {"w": (7, 3)}, rtol=1e-3)
 
 
-def test_soap_s_steps_stay_small_after_a_spike():
+def test_kron_has_a_diagonal_for_a_long_side_and_is_fitted_less_often_later():
+    tx = gx.kron(0.1, max_dimension=5)
+    assert_follows(tx, lambda p, g: kron64(p, g, 5), 110, {"w": (7, 3)}, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_kron_whitens_a_correlated_gradient(dtype):
+    rng = np.random.default_rng(0)
+
+    def normal(*shape):
+        return rng.normal(size=(*shape, 2)) @ [1, 1j if dtype == "c8" else 0]
+
+    def condition(x):
+        flat = x[-2000:].reshape(2000, -1)
+        return np.linalg.cond(flat.conj().T @ flat)
+
+    grads = normal(4, 4) @ normal(4000, 4, 3) @ normal(3, 3)
+    grads = (grads if dtype == "c8" else grads.real).astype(dtype)
+    tx = gx.scale_by_kron(0.0, preconditioner_rate=0.03, refresh_every=1)
+    steps = np.asarray(trajectory(tx, {"w": grads[0]}, {"w": grads})[0]["w"])
+    assert condition(grads) > 300
+    assert condition(steps) < 3
+
+
+@pytest.mark.parametrize("factory", [gx.soap, gx.kl_soap, gx.soap_muon, gx.kron])
+def test_steps_stay_small_after_a_spike(factory):
     params, grads = problem(50, {"w": (32, 32)})
     grads["w"][28] = 1e4 * np.random.default_rng(1).normal(size=(32, 32))
-    steps = np.asarray(trajectory(gx.soap(1.0), params, grads)[0]["w"])
+    steps = np.asarray(trajectory(factory(1.0, weight_decay=0.0), params, grads)[0]["w"])
     assert np.sqrt(np.mean(steps[25:] ** 2, (1, 2))).max() < 1.5
 
 
@@ -254,6 +343,22 @@ def test_whitened_muon_is_normuon_where_the_inputs_are_too_many():
     assert_close(got, trajectory(gx.normuon(0.1), *problem_)[0])
 
 
+def test_inputs_that_are_never_active_do_not_change_the_whitening():
+    params, grads = problem(8, {"w": (20, 3)})
+    padded = jax.tree.map(lambda x: np.concatenate([x, *[0 * x] * 8], -2), (params, grads))
+    tx = gx.whitened_muon(0.1, refresh_every=2)
+    got = trajectory(tx, *padded)[0]["w"][:, :20] / 3  # The same RMS, over nine times the rows.
+    assert_close(got, trajectory(tx, params, grads)[0]["w"], 1e-3)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(3, 0), (32, 0), (50, 1j)])
+def test_elimination_in_blocks_inverts_the_cholesky_factor(size, unit):
+    g = np.random.default_rng(0).normal(size=(2, size, size, 2)) @ [1, unit]
+    gram = g @ g.conj().swapaxes(1, 2) / size + 0.01 * np.eye(size)
+    got = jax.jit(whitened._inverse_cholesky_in_blocks)(gram)
+    assert_close(got, np.linalg.inv(np.linalg.cholesky(gram)), 1e-3)
+
+
 def test_whitening_survives_a_wide_gradient_of_rank_one():
     g = np.outer(RNG.normal(size=1024), RNG.normal(size=2)).astype("f4")
     tx = gx.scale_by_whitened_muon(damping=0.01, refresh_every=1)
@@ -262,14 +367,16 @@ def test_whitening_survives_a_wide_gradient_of_rank_one():
 
 
 @pytest.mark.parametrize(
-    ("tx", "longest"), [(gx.soap(0.1), 64), (gx.shampoo(0.1), 1024), (gx.whitened_muon(0.1), 64)]
+    ("tx", "longest"),
+    [(gx.shampoo(0.1), 1024)]
+    + [(x(0.1), 64) for x in (gx.soap, gx.whitened_muon, gx.kl_soap, gx.soap_muon, gx.kron)],
 )
 def test_a_huge_dimension_is_never_squared(tx, longest):
     state = jax.eval_shape(tx.init, {"w": jax.ShapeDtypeStruct((100_000, 64), "f4")})
     assert max(x.size for x in jax.tree.leaves(state)) <= 100_000 * longest * 1.01
 
 
-@pytest.mark.parametrize("name", ["soap", "shampoo", "whitened_muon"])
+@pytest.mark.parametrize("name", ["soap", "shampoo", "whitened_muon", "kl_soap", "soap_muon"])
 def test_decompositions_run_only_at_a_refresh_even_under_vmap(name):
     def run_always(jaxpr):
         for eqn in jaxpr.eqns:
@@ -380,7 +487,8 @@ AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [(name, (kind, kind)) for name in ("muon", "soap", "shampoo") for kind in (AUTO, EXPLICIT)]
-    + [("normuon", (AUTO, EXPLICIT))],
+    + [("normuon", (AUTO, EXPLICIT)), ("whitened_muon", (AUTO, EXPLICIT))]
+    + [(name, (kind, kind)) for name in ("soap_muon", "kron") for kind in (AUTO, EXPLICIT)],
     ids=str,
 )
 def test_a_mesh_changes_nothing(name, kinds):

@@ -216,7 +216,9 @@ def test_nnx_s_axis_names_are_refused_where_update_could_not_do_without_them():
     assert_close(got["w"][:, 1], first_step(MUON, layer)["w"])
 
 
-@pytest.mark.parametrize("name", ["muon", "normuon", "whitened_muon", "soap", "shampoo"])
+@pytest.mark.parametrize(
+    "name", ["muon", "normuon", "whitened_muon", "soap", "shampoo", "kl_soap", "soap_muon", "kron"]
+)
 def test_vectors_do_not_decay_and_the_state_does_not_show_it(name):
     block = {"norm": {"scale": (2, 4)}, "mix": {"kernel": (2, 4, 4), "bias": (2, 4)}}
     shapes = {"embedding": (5, 4), "body": block, "gain": (4,)}
@@ -246,7 +248,7 @@ def test_state_made_with_other_routes_is_refused(factory, earlier):
         jax.eval_shape(factory(0.1).update, PARAMS, state, PARAMS)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap", "shampoo"])
+@pytest.mark.parametrize("name", ["muon", "soap", "shampoo", "soap_muon"])
 def test_readings_show_both_groups(name):
     tx = getattr(gx, name)(0.5, weight_decay=0.1, adam_learning_rate=0.25)
     params = PARAMS | {"bias": np.ones(3, "f4")}
@@ -257,3 +259,27 @@ def test_readings_show_both_groups(name):
     assert any("add_decayed_weights" in line and "2 of 4" in line for line in lines)
     norms = jax.eval_shape(lambda: gx.stage_norms(tx, params, state, params))
     assert any(key.endswith("adam/scale_by_adam") for key in norms)
+
+
+def ones_with_roles():
+    shapes = {"embedding": (5, 4), "up": (4, 6), "bias": (6,), "norm": (4,), "head": (4, 5)}
+    roles = "embedding", "matrix", "vector", "vector", "head"
+    return {k: np.ones(x, "f4") for k, x in shapes.items()}, dict(zip(shapes, roles, strict=True))
+
+
+def test_roles_are_labels_for_partition():
+    params, roles = ones_with_roles()
+    assert gx.param_roles(params) == roles
+    rates = {"matrix": 1.0, "embedding": 2.0, "head": 3.0, "vector": 4.0}
+    tx = gx.partition({role: gx.sgd(rate) for role, rate in rates.items()}, gx.param_roles)
+    assert jax.tree.map(np.mean, first_step(tx, params, params)) == {
+        key: -rates[role] for key, role in roles.items()
+    }
+
+
+def test_soap_muon_scales_adam_s_steps_by_role():
+    params, _ = ones_with_roles()
+    tx = gx.soap_muon(0.5, weight_decay=0.0)
+    steps = jax.tree.map(np.mean, first_step(tx, params, params))
+    assert_close(steps, {"embedding": -1.5, "up": -0.1, "bias": -0.15, "norm": -0.15, "head": -0.5})
+    assert gx.current_learning_rate(tx, tx.init(params)) == 0.5
