@@ -5,6 +5,7 @@ Parameters may have any dtype; the arithmetic is float32.
 """
 
 import itertools
+import math
 import pathlib
 from typing import NamedTuple
 
@@ -148,3 +149,28 @@ def mlp(params, x):
 def mlp_loss(params, batch):
     """The mean cross-entropy of the labels."""
     return _cross_entropy(mlp(params, batch[0]), batch[1])
+
+
+def init_convnet(key, channels=(1, 16, 32, 64), classes=10):
+    """Convolutions of 3 x 3 that each halve the image, then a mean over it, and a head."""
+    sizes = [(9 * inputs, outputs) for inputs, outputs in itertools.pairwise(channels)]
+    *keys, last = jax.random.split(key, len(channels))
+    return {
+        "convolutions": [
+            {"kernel": _kernel(key, m, n).reshape(3, 3, -1, n), "bias": jnp.zeros(n)}
+            for key, (m, n) in zip(keys, sizes, strict=True)
+        ],
+        "head": {"kernel": _kernel(last, channels[-1], classes), "bias": jnp.zeros(classes)},
+    }
+
+
+def convnet_loss(params, batch):
+    """The mean cross-entropy of the labels of square images, whose pixels are flattened."""
+    x = batch[0].reshape(len(batch[0]), math.isqrt(batch[0].shape[1]), -1, 1)
+    for layer in params["convolutions"]:
+        x = jax.lax.conv_general_dilated(
+            x, layer["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = jax.nn.relu(x + layer["bias"][None, None, None])
+    logits = x.mean((1, 2)) @ params["head"]["kernel"] + params["head"]["bias"][None]
+    return _cross_entropy(logits, batch[1])

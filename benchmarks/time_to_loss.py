@@ -1,11 +1,12 @@
 """How many steps and seconds each optimizer needs to reach tuned AdamW's held-out loss.
 
-    python -m benchmarks.time_to_loss --text FILE --mnist FILE [--cache FILE] [--retime]
+    python -m benchmarks.time_to_loss --text FILE --mnist FILE [--cache FILE] [--only NAME ...]
 
-1. Tune. Each entrant gets the same search, of 16 runs, on a seed that is not used again: AdamW
-   over its 1,000 steps, and the others over 500. All else is the library's default.
+1. Tune. Each entrant gets the same search, of up to 16 runs, on a seed that is not used again:
+   AdamW over its 1,000 steps, and the others over 500. Those called tuned search all of `Setting`.
+   The rest keep the library's defaults, and search only their rate.
 2. Race. The target is AdamW's mean loss over three seeds. Each other entrant runs whole schedules
-   of several lengths on those seeds, and is credited with the shortest whose mean meets it.
+   of several lengths on those seeds. Its steps are interpolated between the two around the target.
 3. Time. The entrants take turns at blocks of training steps. Compilation is left out.
 
 Every run warms up, decays linearly to zero, and clips gradients to norm one. Tuning and the race
@@ -25,93 +26,89 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import gradxform as gx
-from benchmarks import models
+from benchmarks import tasks
 from benchmarks.timing import Report
 
 STEPS = 1000
-LENGTHS = (300, 400, 500, 600, 700, 850, 1000)
+LENGTHS = (150, 200, 300, 400, 500, 700, 1000)
 TUNING_RUNS = 16
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-BATCH, CONTEXT = 32, 32
-
-# Each takes a schedule, a weight decay and a momentum.
-ENTRANTS = {
-    "adamw": lambda lr, decay, b1: gx.adamw(lr, b1, 0.99, weight_decay=decay),
-    "muon": lambda lr, decay, b1: gx.muon(lr, beta=b1, **beside_adamw(decay, b1)),
-    "normuon": lambda lr, decay, b1: gx.normuon(lr, b1, **beside_adamw(decay, b1)),
-    "whitened_muon": lambda lr, decay, b1: gx.whitened_muon(lr, b1, **beside_adamw(decay, b1)),
-    "soap": lambda lr, decay, b1: gx.soap(lr, b1, 0.99, weight_decay=decay),
-    "shampoo": lambda lr, decay, b1: gx.shampoo(lr, b1, 0.99, weight_decay=decay),
-}
-
-
-def beside_adamw(decay, b1):
-    return {"weight_decay": decay, "adam_b1": b1, "adam_b2": 0.99}
+BASELINE = "tuned adamw"
 
 
 class Setting(NamedTuple):
-    """What is tuned, and where the search starts. `forgetting` is one less the momentum."""
+    """What can be tuned. `forgetting` is one less the momentum; two factors multiply the rate."""
 
-    rate: float = 0.01
-    forgetting: float = 0.1
+    rate: float = 0.04
+    embedding: float = 1.0
+    head: float = 1.0
+    forgetting: float = 0.2
     decay: float = 0.1
     warmup: float = 0.1
 
 
-class Task(NamedTuple):
-    """A model and its data. `held_out` has a batch for tuning and one for the race."""
+class Entrant(NamedTuple):
+    """`build(schedule, setting)`, where its search starts, and what that may change."""
 
-    name: str
-    init: Callable[[Any], Any]
-    loss: Callable[[Any, Any], Any]
-    batch: Callable[[Any, Any], Any]
-    train: Any
-    held_out: list[Any]
+    build: Callable[[Any, Setting], Any]
+    start: Setting = Setting()
+    knobs: tuple[str, ...] = Setting._fields
 
 
-def text_task(path):
-    text = models.load_text(path)
-    windows = np.lib.stride_tricks.sliding_window_view(text.held_out, CONTEXT + 1)[::CONTEXT]
-    return Task(
-        "transformer",
-        functools.partial(models.init_transformer, vocabulary=text.vocabulary, context=CONTEXT),
-        models.transformer_loss,
-        functools.partial(models.text_batch, size=BATCH, context=CONTEXT),
-        jnp.asarray(text.train),
-        [(half[:, :-1], half[:, 1:]) for half in (windows[::2], windows[1::2])],
-    )
+def _adamw(rate, setting):
+    def matrices(params):
+        return jax.tree.map(lambda x: x.ndim > 1, params)
+
+    return gx.adamw(rate, 1 - setting.forgetting, 0.99, weight_decay=setting.decay, mask=matrices)
 
 
-def image_task(path):
-    images = models.load_images(path)
-    return Task(
-        "mlp",
-        functools.partial(models.init_mlp, sizes=(images.train[0].shape[1], 64, 64, 10)),
-        models.mlp_loss,
-        models.image_batch,
-        jax.device_put(images.train),
-        [tuple(part[half::2] for part in images.held_out) for half in (0, 1)],
-    )
+def _muon(rate, setting):
+    b1 = 1 - setting.forgetting
+    return gx.muon(rate, beta=b1, weight_decay=setting.decay, adam_b1=b1, adam_b2=0.99)
+
+
+def _with_defaults(name, rate):
+    return Entrant(lambda schedule, _: getattr(gx, name)(schedule), Setting(rate), ("rate",))
+
+
+# Each search starts from what did best on other models.
+FIRST_RATES = {
+    "muon": 0.02,
+    "normuon": 0.02,
+    "whitened_muon": 0.02,
+    "soap_muon": 0.02,
+    "soap": 0.01,
+    "kl_soap": 0.01,
+    "shampoo": 0.01,
+    "kron": 0.02,
+}
+ENTRANTS = {
+    BASELINE: Entrant(_adamw, Setting(0.01, embedding=4.0, warmup=0.2)),
+    "tuned muon": Entrant(_muon, Setting(0.02)),
+    **{name: _with_defaults(name, rate) for name, rate in FIRST_RATES.items()},
+}
 
 
 class Trainer:
     """One entrant on one task, compiled once for all settings and lengths."""
 
     def __init__(self, task, entrant):
+        self.knobs = [k for k in entrant.knobs if k != "embedding" or task.has_embedding]
+
         def optimizer(setting, steps):
             def rate(t):
                 rising = (t + 1) / (setting.warmup * steps)
                 return setting.rate * jnp.minimum(rising, (1 - t / steps) / (1 - setting.warmup))
 
-            inner = ENTRANTS[entrant](rate, setting.decay, 1 - setting.forgetting)
-            return gx.chain(gx.clip_by_global_norm(1.0), inner)
+            factors = {k: getattr(setting, k) for k in ("embedding", "head") if k in self.knobs}
+            by_path = [gx.scale_by_path(factors)] if factors else []
+            return gx.chain(gx.clip_by_global_norm(1.0), entrant.build(rate, setting), *by_path)
 
         def start(seed):
             params = task.init(jax.random.key(seed))
-            return params, optimizer(Setting(), STEPS).init(params)
+            return params, optimizer(entrant.start, STEPS).init(params)
 
         def step(carry, data, setting, steps, seed, t):
             params, state = carry
@@ -135,30 +132,31 @@ class Trainer:
 
 
 class Cache:
-    """Results by name, kept in a JSON file if there is one."""
+    """Losses by name. With a file, each is a line of JSON, so that processes can share it."""
 
     def __init__(self, path):
-        self.path = path
-        self.values = json.loads(path.read_text()) if path and path.exists() else {}
+        self.path, self.values = path, {}
 
-    def get(self, name, compute, again=False):
-        if again or name not in self.values:
+    def get(self, name, compute):
+        if self.path and self.path.exists():
+            self.values |= dict(map(json.loads, self.path.read_text().splitlines()))
+        if name not in self.values:
             self.values[name] = compute()
             print(f"{name}: {self.values[name]}", flush=True)
             if self.path:
-                self.path.write_text(json.dumps(self.values, indent=1))
+                with self.path.open("a") as file:
+                    file.write(json.dumps([name, self.values[name]]) + "\n")
         return self.values[name]
 
 
-def tune(loss):
-    """Walk each knob downhill in turn by factors of two, then again by finer and finer ones."""
-    best = Setting()
+def tune(loss, best, knobs):
+    """Walk each knob downhill in turn by factors of two, then by their root."""
     tried = {best: loss(best)}
-    for level, knob in ((k, knob) for k in itertools.count() for knob in Setting._fields):
-        for factor in (2 ** (0.5**level), 0.5 ** (0.5**level)):
+    for stride, knob in itertools.product((2, 2**0.5), knobs):
+        for factor in (1 / stride, stride):
             start = best
-            while (value := float(f"{getattr(best, knob) * factor:.3g}")) < 1:
-                setting = best._replace(**{knob: value})
+            while (value := getattr(best, knob) * factor) < 1 or knob in ("embedding", "head"):
+                setting = best._replace(**{knob: float(f"{value:.3g}")})
                 if setting not in tried:
                     if len(tried) == TUNING_RUNS:
                         return best
@@ -168,19 +166,23 @@ def tune(loss):
                 best = setting
             if best != start:
                 break
+    return best
 
 
-def shortest(loss, target):
-    """The shortest length that meets the target, walking from half of AdamW's; or `None`."""
+def steps_to(target, loss):
+    """Where `loss(steps)` falls to the target, as a line in the logarithm of the steps.
+
+    If no length gets there, it is infinite. If all do, it is the shortest.
+    """
     start = LENGTHS.index(STEPS // 2)
-    if loss(LENGTHS[start]) > target:
-        return next((steps for steps in LENGTHS[start + 1 :] if loss(steps) <= target), None)
-    while start and loss(LENGTHS[start - 1]) <= target:
-        start -= 1
-    return LENGTHS[start]
+    is_met = loss(LENGTHS[start]) <= target
+    for a, b in itertools.pairwise(LENGTHS[start::-1] if is_met else LENGTHS[start:]):
+        if (loss(b) <= target) != is_met:
+            return a * (b / a) ** ((target - loss(a)) / (loss(b) - loss(a)))
+    return LENGTHS[0] if is_met else math.inf
 
 
-def seconds_per_step(trainers, settings, rounds=9, block=20):
+def seconds_per_step(trainers, settings, rounds=7, block=20):
     """Medians over interleaved blocks, each of which holds its share of factor refreshes."""
     carries = {name: trainer.start(0) for name, trainer in trainers.items()}
     times = {name: [] for name in trainers}
@@ -193,12 +195,12 @@ def seconds_per_step(trainers, settings, rounds=9, block=20):
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def compete(task, cache, retime):
-    trainers = {name: Trainer(task, name) for name in ENTRANTS}
+def compete(title, task, names, cache):
+    trainers = {name: Trainer(task, ENTRANTS[name]) for name in dict.fromkeys([BASELINE, *names])}
 
     def loss(name, setting, steps, seed):
         return cache.get(
-            f"{task.name} {name} {setting} steps={steps} seed={seed}",
+            f"{title} {name} {setting} steps={steps} seed={seed}",
             lambda: trainers[name].final_loss(setting, steps, seed),
         )
 
@@ -208,30 +210,30 @@ def compete(task, cache, retime):
     def mean_loss(name, steps):
         return statistics.mean(losses(name, steps))
 
-    settings, lengths = {}, {"adamw": STEPS}
-    for name in ENTRANTS:
-        steps = lengths.get(name, STEPS // 2)
-        settings[name] = tune(functools.partial(loss, name, steps=steps, seed=TUNING_SEED))
-        if name != "adamw":
-            lengths[name] = shortest(functools.partial(mean_loss, name), mean_loss("adamw", STEPS))
-    pace = cache.get(f"{task.name} seconds", lambda: seconds_per_step(trainers, settings), retime)
+    settings, lengths = {}, {BASELINE: STEPS}
+    for name, trainer in trainers.items():
+        trial = functools.partial(loss, name, steps=lengths.get(name, STEPS // 2), seed=TUNING_SEED)
+        settings[name] = tune(trial, ENTRANTS[name].start, trainer.knobs)
+        if name != BASELINE:
+            lengths[name] = steps_to(mean_loss(BASELINE, STEPS), functools.partial(mean_loss, name))
+    pace = seconds_per_step(trainers, settings)
 
     size = sum(x.size for x in jax.tree.leaves(jax.eval_shape(task.init, jax.random.key(0))))
     report = Report(
-        f"{task.name}, {size:,} parameters, JAX {jax.__version__}",
-        *("optimizer", "rate, 1 - momentum, decay, warm-up", "steps", "loss (range)"),
+        f"{title}, {size:,} parameters, JAX {jax.__version__}",
+        *("optimizer", "setting", "loss (range) at 500; AdamW's at 1000", "steps"),
         *("ms a step", "seconds"),
     )
     for name, steps in lengths.items():
-        found = losses(name, steps or STEPS)
-        above = "" if steps else "over "
+        found = losses(name, STEPS if name == BASELINE else STEPS // 2)
+        above, steps = "over " if steps > STEPS else "", min(steps, STEPS)
         report.row(
             name,
-            ", ".join(f"{x:.2g}" for x in settings[name]),
-            f"{above}{steps or STEPS}",
+            ", ".join(f"{k} {getattr(settings[name], k):.2g}" for k in trainers[name].knobs),
             f"{statistics.mean(found):.4f} ({min(found):.4f} to {max(found):.4f})",
+            f"{above}{steps:.0f}",
             f"{1e3 * pace[name]:.1f}",
-            f"{above}{(steps or STEPS) * pace[name]:.1f}",
+            f"{above}{steps * pace[name]:.1f}",
         )
 
 
@@ -241,15 +243,18 @@ def main():
     )
     parser.add_argument("--text", help="a text file, such as Tiny Shakespeare")
     parser.add_argument("--mnist", help="an npz with x_train, y_train, x_test and y_test")
-    parser.add_argument("--cache", type=pathlib.Path, help="keeps results for this data, as JSON")
-    parser.add_argument("--retime", action="store_true", help="time again, despite the cache")
+    parser.add_argument("--cache", type=pathlib.Path, help="keeps losses for this data and code")
+    parser.add_argument("--only", nargs="+", choices=ENTRANTS, default=ENTRANTS, metavar="NAME")
     options = parser.parse_args()
     if not (options.text or options.mnist):
         parser.error("give --text, --mnist or both")
+    paths = {tasks.transformer: options.text} | dict.fromkeys(
+        (tasks.mlp, tasks.convnet), options.mnist
+    )
     cache = Cache(options.cache)
-    for make, path in ((text_task, options.text), (image_task, options.mnist)):
+    for make, path in paths.items():
         if path:
-            compete(make(path), cache, options.retime)
+            compete(make.__name__, make(path), options.only, cache)
 
 
 if __name__ == "__main__":
