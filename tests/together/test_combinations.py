@@ -12,7 +12,7 @@ import pytest
 
 import gradxform as gx
 from tests.support import sampled
-from tests.together.harness import HOSTS, PLACEMENTS, START, train
+from tests.together.harness import HOSTS, PLACEMENTS, START, TARGET, train
 
 
 class Averages(NamedTuple):
@@ -38,6 +38,12 @@ RULES = {
     "adagrad": (gx.adagrad, 2e-2),
     "muon": (gx.muon, 4e-3),
     "user": (users_rule, 3e-3),
+}
+# These share Muon's routes and batches, so a few cases of each stand in for all their pairs.
+PRECONDITIONED = {
+    "soap_muon": (gx.soap_muon, 4e-3),
+    "kl_soap": (gx.kl_soap, 2e-3),
+    "kron": (gx.kron, 4e-3),
 }
 
 
@@ -129,9 +135,20 @@ def run(tx, wrapper, grads, **options):
     return train(tx, is_sparse=grads == "sparse", wrap=wrap, **options)
 
 
-@pytest.mark.parametrize(list(FACTORS), sampled(covering_cases(), 17))
+def preconditioned_cases(cases):
+    """Some of Muon's cases, dealt out among its kin. Int8 has a test of its own."""
+    muons = [case for case in cases if case[1] == "muon" and case[4] != "int8"][:9]
+    return [
+        (case[0], rule, *case[2:]) for case, rule in zip(muons, itertools.cycle(PRECONDITIONED))
+    ]
+
+
+CASES = covering_cases()
+
+
+@pytest.mark.parametrize(list(FACTORS), sampled(CASES + preconditioned_cases(CASES), 17))
 def test_trains_as_its_twin_does(wrapper, rule, host, placement, state, dtype, grads):
-    plain = WRAPPERS[wrapper](*RULES[rule])
+    plain = WRAPPERS[wrapper](*(RULES | PRECONDITIONED)[rule])
     tx = plain if state == "float32" else gx.compress_state(plain, state)
     got = run(tx, wrapper, grads, dtype=dtype, placement=placement, host=host)
     want = run(plain, wrapper, grads)
@@ -147,3 +164,16 @@ def test_trains_as_its_twin_does(wrapper, rule, host, placement, state, dtype, g
             assert np.vdot(moved, due) / np.vdot(due, due) == pytest.approx(1, abs=bias), key
     if grads == "sparse":
         np.testing.assert_array_equal(got["embedding"][:32], START["embedding"][:32].astype("f4"))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("rule", PRECONDITIONED)
+def test_int8_costs_a_preconditioned_method_little_progress(rule):
+    """They enlarge the rounding noise like any other, so their paths part from the twin's."""
+    make, rate = PRECONDITIONED[rule]
+    start = START["kernel"].astype("f4")
+    got, want = (
+        np.vdot(train(tx)["kernel"] - start, TARGET["kernel"] - start)
+        for tx in (gx.compress_state(make(rate), "int8"), make(rate))
+    )
+    assert got == pytest.approx(want, rel=0.1)

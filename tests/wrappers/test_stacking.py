@@ -48,6 +48,8 @@ CASES = [
     (gx.adafactor(0.1, 4), 0),
     (gx.muon(0.01, weight_decay=0.1), 0),
     (gx.muon(0.01, weight_decay=0.1), 1),
+    (gx.soap_muon(0.01), 1),
+    (gx.kron(0.01), 0),
     (optax_compat.contrib.muon(0.01), 1),
     (gx.cautious(gx.sm3(0.1)), 1),
     (gx.graft(gx.sgd(0.1), gx.adam(0.1)), 0),

@@ -16,7 +16,7 @@ from gradxform.extend import (
     summed,
     when,
 )
-from gradxform.optimizers.matrix.factors import Factor
+from gradxform.optimizers.matrix.factors import Factor, decomposing
 from gradxform.optimizers.matrix.views import adjoint, product
 
 _KL_DAMPING = 0.02  # Added to a side's eigenvalues, as a fraction of their mean.
@@ -128,7 +128,7 @@ def _refreshed(
     gram = side.normalised()[0]
 
     def decomposed() -> tuple[Array, list[Array]]:
-        basis = jnp.linalg.eigh(gram)[1][..., ::-1]
+        basis = decomposing(jnp.linalg.eigh, gram)[1][..., ::-1]
         # The variance of each new coordinate, if the old ones were uncorrelated.
         return basis, [product(square(basis).mT, x) for x in variances]
 
@@ -136,7 +136,7 @@ def _refreshed(
         image = product(gram, side.cached)
         # QR favours the first columns, so those must have the largest eigenvalues.
         order = jnp.argsort(-summed((side.cached.conj() * image).real, 1))
-        basis = jnp.linalg.qr(jnp.take_along_axis(image, order[:, None, :], 2))[0]
+        basis = decomposing(jnp.linalg.qr, jnp.take_along_axis(image, order[:, None, :], 2))[0]
         return basis, [jnp.take_along_axis(x, order[:, :, None], 1) for x in variances]
 
     basis, variances = either(is_first, decomposed, iterated)

@@ -63,6 +63,16 @@ class Factor(NamedTuple):
         return jnp.where(is_zero, jnp.eye(gram.shape[1], dtype=gram.dtype), gram / size), size
 
 
+def decomposing(function: Callable[..., Any], *batches: Array) -> Any:
+    """`function(*batches)` for a LAPACK routine, which a CPU runs one matrix at a time.
+
+    JAX 0.10 shares a batch among its threads and waits. If all of them do so at once, it hangs.
+    """
+    return jax.lax.platform_dependent(
+        *batches, cpu=lambda *xs: jax.lax.map(lambda x: function(*x), xs), default=function
+    )
+
+
 def _capped(g: Array) -> Array:
     """Small enough that the sum of all its squares is finite. Infinity shows as NaN."""
     return bounded_or_nan(g, (float(jnp.finfo(g.dtype).max) / 8 / max(g.size, 1)) ** 0.5)

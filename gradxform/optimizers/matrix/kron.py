@@ -26,7 +26,7 @@ from gradxform.extend import (
     when,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.optimizers.matrix.factors import factored
+from gradxform.optimizers.matrix.factors import decomposing, factored
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import with_rms
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
@@ -59,7 +59,9 @@ def _adjoint_times(q: Array, x: Array) -> Array:
 
 def _adjoint_solve(q: Array, x: Array) -> Array:
     """`Q⁻ᴴ x`."""
-    return x / q.conj() if _is_diagonal(q) else jax.scipy.linalg.solve_triangular(q, x, trans="C")
+    if _is_diagonal(q):
+        return x / q.conj()
+    return decomposing(lambda q, x: jax.scipy.linalg.solve_triangular(q, x, trans="C"), q, x)
 
 
 def _on_both_sides(apply: Any, factors: KronFactors, x: Array) -> Array:

@@ -21,7 +21,7 @@ from gradxform.extend import (
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
 from gradxform.optimizers.matrix.batches import Matrices
-from gradxform.optimizers.matrix.factors import Factor, factored
+from gradxform.optimizers.matrix.factors import Factor, decomposing, factored
 from gradxform.optimizers.matrix.grafting import GraftState, grafting, with_norm_of
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
@@ -38,7 +38,7 @@ class ShampooFactors(NamedTuple):
 def _rooted(side: Factor, weight: Array, damping: Scalar) -> Factor:
     """With the inverse fourth root of `gram / weight`."""
     gram, size = side.normalised()
-    values, vectors = jnp.linalg.eigh(gram)
+    values, vectors = decomposing(jnp.linalg.eigh, gram)
     # A floor, since adding the damping would leave the rounding errors of zero eigenvalues in.
     values = jnp.maximum(values, damping * values[:, -1:])
     roots = values[:, None, :] ** -0.25 * size**-0.25 * weight**0.25

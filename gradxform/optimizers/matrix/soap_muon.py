@@ -1,6 +1,5 @@
 """SOAP-Muon: orthogonalised momentum, preconditioned in the eigenbases of KL-SOAP."""
 
-import functools
 from typing import Any
 
 from gradxform.extend import (
@@ -35,6 +34,7 @@ from gradxform.optimizers.matrix.roles import Role
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 
 _FLOOR = 0.02  # Without it, rounding errors would be whitened where the gradient has no variance.
+_TALLEST = 8  # The most inputs for each output at which they are rotated.
 
 
 @transformation
@@ -63,11 +63,18 @@ def scale_by_soap_muon(
     2025. This variant is ours: it has KL-SOAP's bases, and the second division, which shortens
     the step along the few directions of highest variance.
 
+    Inputs that outnumber the outputs more than eightfold are not rotated. The step can span only
+    as many directions as there are outputs, and whitening would give those to the noise.
+
     Args:
         look_ahead: The newest gradient's extra share. Nesterov's momentum has `1 - b1`.
-        damping: With much less, the noise of rare inputs takes over the step, as in images.
+        damping: With less, transformers gain a little, and small image models lose.
         consistent_rms: As in `scale_by_matrix_shape`. The rest are those of `scale_by_soap`.
     """
+
+    def first(count: int, inputs: int, outputs: int, dtype: Any) -> KLFactors:
+        longest = min(max_dimension, _TALLEST * outputs)
+        return KLFactors.first(longest, count, inputs, outputs, dtype)
 
     def rule(
         g: Array,
@@ -92,7 +99,6 @@ def scale_by_soap_muon(
         update = rotated_back(new, with_rms(o / spread(damping), size * fading(o), eps))
         return update, refreshed_if_due(new, t, refresh_every)
 
-    first = functools.partial(KLFactors.first, max_dimension)
     shared = {"b2": b2, "eps": eps, "look_ahead": look_ahead, "damping": damping}
     average = momentum(b1, False, mu_dtype)
     return factored(rule, first, average, axes, None, size=consistent_rms, **shared)

@@ -22,7 +22,7 @@ from gradxform.extend import (
     when,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.optimizers.matrix.factors import Factor, factored
+from gradxform.optimizers.matrix.factors import Factor, decomposing, factored
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import evened, fading, first_neurons
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize
@@ -43,7 +43,7 @@ class WhitenedFactors(NamedTuple):
 
 
 def _identity_like(x: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(x.shape[1], dtype=x.dtype), x.shape)
+    return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
 
 
 def _inverse_cholesky(x: Array) -> Array:
@@ -60,7 +60,7 @@ def _inverse_cholesky_in_blocks(x: Array) -> Array:
         # Columns that are done hold the result, and the others what is left to factor.
         start, block_of = k * _BLOCK, (index // _BLOCK)[None, None]
         rows = jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, 1)
-        pivot = _inverse_cholesky(jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, 2))
+        pivot = decomposing(_inverse_cholesky, jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK, 2))
         rows = jax.lax.dynamic_update_slice_in_dim(product(pivot, rows), pivot, start, 2)
         below = adjoint(jnp.where(block_of > k, rows, 0))
         x = jnp.where(block_of == k, 0, x) - product(below, rows)

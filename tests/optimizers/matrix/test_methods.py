@@ -195,8 +195,8 @@ def kl_soap64(p, grads, sides=(0, 1)):
         yield -0.1 * ql @ (m / (np.sqrt(v) + 1e-8)) @ qr.T
 
 
-def soap_muon64(p, grads):
-    for ql, qr, g, m, v in in_kl_bases64(p, grads, 0.95):
+def soap_muon64(p, grads, sides=(0, 1)):
+    for ql, qr, g, m, v in in_kl_bases64(p, grads, 0.95, sides):
         o = through_svd((0.7 * m + 0.3 * g) / np.sqrt(v / v.mean() + 0.02))
         d = ql @ (o / np.sqrt(v / v.mean() + 2)) @ qr.T
         update = -0.1 * (0.2 * d / np.sqrt(np.mean(d**2)) + 0.1 * p)
@@ -282,6 +282,11 @@ def test_follows_its_paper(name):
 def test_soap_leaves_a_long_side_unrotated(factory, reference):
     tx = factory(0.1, 0.9, 0.95, refresh_every=4, max_dimension=5)
     assert_follows(tx, lambda p, g: reference(p, g, (1,)), 10, {"w": (7, 3)}, rtol=1e-3)
+
+
+def test_soap_muon_leaves_the_inputs_of_a_very_tall_matrix_unrotated():
+    tx = gx.soap_muon(0.1, refresh_every=4)
+    assert_follows(tx, lambda p, g: soap_muon64(p, g, (1,)), 10, {"w": (17, 2)}, rtol=1e-3)
 
 
 def test_kron_has_a_diagonal_for_a_long_side_and_is_fitted_less_often_later():
