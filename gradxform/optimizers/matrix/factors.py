@@ -63,6 +63,15 @@ class Factor(NamedTuple):
         return jnp.where(is_zero, jnp.eye(gram.shape[1], dtype=gram.dtype), gram / size), size
 
 
+def most_inputs(outputs: int, max_dimension: int) -> int:
+    """How many inputs a matrix may have for an orthogonalised step to gain from whitening them.
+
+    That step spans only as many directions as there are outputs. If the inputs are far more, as an
+    image's pixels are, whitening gives those directions to the noise of rare inputs.
+    """
+    return min(8 * outputs, max_dimension)
+
+
 def decomposing(function: Callable[..., Any], *batches: Array) -> Any:
     """`function(*batches)` for a LAPACK routine, which a CPU runs one matrix at a time.
 

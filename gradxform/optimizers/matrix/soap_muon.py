@@ -26,7 +26,7 @@ from gradxform.optimizers.matrix.eigenbases import (
     rotated,
     rotated_back,
 )
-from gradxform.optimizers.matrix.factors import factored
+from gradxform.optimizers.matrix.factors import factored, most_inputs
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import fading, with_rms
 from gradxform.optimizers.matrix.orthogonal import orthogonalize
@@ -34,7 +34,6 @@ from gradxform.optimizers.matrix.roles import Role
 from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 
 _FLOOR = 0.02  # Without it, rounding errors would be whitened where the gradient has no variance.
-_TALLEST = 8  # The most inputs for each output at which they are rotated.
 
 
 @transformation
@@ -63,8 +62,7 @@ def scale_by_soap_muon(
     2025. This variant is ours: it has KL-SOAP's bases, and the second division, which shortens
     the step along the few directions of highest variance.
 
-    Inputs that outnumber the outputs more than eightfold are not rotated. The step can span only
-    as many directions as there are outputs, and whitening would give those to the noise.
+    Inputs that outnumber the outputs more than eightfold are not rotated.
 
     Args:
         look_ahead: The newest gradient's extra share. Nesterov's momentum has `1 - b1`.
@@ -73,7 +71,7 @@ def scale_by_soap_muon(
     """
 
     def first(count: int, inputs: int, outputs: int, dtype: Any) -> KLFactors:
-        longest = min(max_dimension, _TALLEST * outputs)
+        longest = most_inputs(outputs, max_dimension)
         return KLFactors.first(longest, count, inputs, outputs, dtype)
 
     def rule(

@@ -22,7 +22,7 @@ from gradxform.extend import (
     when,
 )
 from gradxform.optimizers.adaptive.adam import scale_by_adam
-from gradxform.optimizers.matrix.factors import Factor, decomposing, factored
+from gradxform.optimizers.matrix.factors import Factor, decomposing, factored, most_inputs
 from gradxform.optimizers.matrix.momentum import momentum
 from gradxform.optimizers.matrix.normuon import evened, fading, first_neurons
 from gradxform.optimizers.matrix.orthogonal import Coefficients, coefficient_table, orthogonalize
@@ -115,14 +115,15 @@ def scale_by_whitened_muon(
         damping: Added to the eigenvalues of `L`, as a fraction of a typical large one. With too
             little, the noise of rare inputs takes over the step, such as an image's border pixels.
         refresh_every: Steps between refreshes of `W`.
-        max_dimension: A matrix with more inputs is not whitened, and stores no factor. The other
-            arguments are those of `scale_by_normuon`.
+        max_dimension: A matrix with more inputs is not whitened, and stores no factor; nor is one
+            with more than eight for each output. The rest are those of `scale_by_normuon`.
     """
     steps = int(ns_steps)
     table = coefficient_table(ns_coeffs, steps)
 
     def first(count: int, inputs: int, outputs: int, dtype: Any) -> WhitenedFactors:
-        side = Factor.first(count, inputs, dtype) if inputs <= max_dimension else None
+        is_whitened = inputs <= most_inputs(outputs, max_dimension)
+        side = Factor.first(count, inputs, dtype) if is_whitened else None
         return WhitenedFactors(side, first_neurons(count, inputs, outputs, dtype))
 
     def rule(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 import gradxform as gx
 from gradxform.optax_compat import muon as compat
@@ -342,14 +343,27 @@ def test_a_large_batch_is_parted_into_its_own_leaves():
     assert_close([np.stack(updates), np.concatenate(state.nu)], [want, stacked.nu])
 
 
-def test_whitened_muon_is_normuon_where_the_inputs_are_too_many():
-    problem_ = problem(8, {"w": (7, 3)})
-    got = trajectory(gx.whitened_muon(0.1, max_dimension=5), *problem_)[0]
+@pytest.mark.parametrize(("shape", "longest"), [((7, 3), 5), ((17, 2), 100)])
+def test_whitened_muon_is_normuon_where_the_inputs_are_too_many(shape, longest):
+    problem_ = problem(8, {"w": shape})
+    got = trajectory(gx.whitened_muon(0.1, max_dimension=longest), *problem_)[0]
     assert_close(got, trajectory(gx.normuon(0.1), *problem_)[0])
 
 
+def test_a_very_tall_matrix_s_saved_state_goes_on_without_its_factor():
+    params, grads = problem(4, {"w": (17, 2)})
+    tx, g = gx.scale_by_whitened_muon(), {"w": grads["w"][0]}
+    state = trajectory(tx, params, grads)[1]
+    factor = gx.states.Factor.first(1, 17, "f4")
+    saved = state._replace(factors={"w": state.factors["w"]._replace(inputs=factor)})
+    with pytest.raises(ValueError, match="convert_state"):
+        tx.update(g, saved, params)
+    for form in (saved, serialization.to_state_dict(saved)):
+        assert_close(gx.convert_state(form, tx, params), state, 0)
+
+
 def test_inputs_that_are_never_active_do_not_change_the_whitening():
-    params, grads = problem(8, {"w": (20, 3)})
+    params, grads = problem(8, {"w": (20, 24)})
     padded = jax.tree.map(lambda x: np.concatenate([x, *[0 * x] * 8], -2), (params, grads))
     tx = gx.whitened_muon(0.1, refresh_every=2)
     got = trajectory(tx, *padded)[0]["w"][:, :20] / 3  # The same RMS, over nine times the rows.
@@ -365,7 +379,7 @@ def test_elimination_in_blocks_inverts_the_cholesky_factor(size, unit):
 
 
 def test_whitening_survives_a_wide_gradient_of_rank_one():
-    g = np.outer(RNG.normal(size=1024), RNG.normal(size=2)).astype("f4")
+    g = np.outer(RNG.normal(size=1024), RNG.normal(size=128)).astype("f4")
     tx = gx.scale_by_whitened_muon(damping=0.01, refresh_every=1)
     update, _ = tx.update(g, tx.init(g))
     np.testing.assert_allclose(np.mean(np.square(update)) ** 0.5, 0.2, rtol=1e-3)
