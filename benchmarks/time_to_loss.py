@@ -41,7 +41,7 @@ BASELINE = "tuned adamw"
 class Setting(NamedTuple):
     """What can be tuned. `forgetting` is one less the momentum; two factors multiply the rate."""
 
-    rate: float = 0.04
+    rate: float
     embedding: float = 1.0
     head: float = 1.0
     forgetting: float = 0.2
@@ -53,7 +53,7 @@ class Entrant(NamedTuple):
     """`build(schedule, setting)`, where its search starts, and what that may change."""
 
     build: Callable[[Any, Setting], Any]
-    start: Setting = Setting()
+    start: Setting
     knobs: tuple[str, ...] = Setting._fields
 
 
@@ -73,7 +73,7 @@ def _with_defaults(name, rate):
     return Entrant(lambda schedule, _: getattr(gx, name)(schedule), Setting(rate), ("rate",))
 
 
-# Each search starts from what did best on other models.
+# Where each search for a rate starts.
 FIRST_RATES = {
     "muon": 0.02,
     "normuon": 0.02,

@@ -177,3 +177,15 @@ def test_int8_costs_a_preconditioned_method_little_progress(rule):
         for tx in (gx.compress_state(make(rate), "int8"), make(rate))
     )
     assert got == pytest.approx(want, rel=0.1)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("host", HOSTS)
+def test_roles_give_the_groups_that_names_do(host):
+    adam, muon, sgd = gx.adam(2e-3), gx.muon(4e-3), gx.sgd(3e-3)
+    by_role = gx.partition({"embedding": adam, "matrix": muon, "vector": sgd}, gx.param_roles)
+    got = train(by_role, is_sparse=True, placement="auto", host=host)
+    want = train(gx.groups({"embedding": adam, "kernel": muon}, sgd), is_sparse=True)
+    for key, start in START.items():
+        due = want[key] - start.astype("f4")
+        assert np.linalg.norm(got[key] - want[key]) < 2e-3 * np.linalg.norm(due)

@@ -64,7 +64,7 @@ class KLFactors(NamedTuple):
 
     @classmethod
     def first(cls, longest: int, count: int, inputs: int, outputs: int, dtype: Any) -> Any:
-        """As in `SoapFactors`, like the other methods."""
+        """Before any gradient. A side is kept if it has at most `longest` rows."""
         values = (jnp.zeros((count, size, 1), real_dtype(dtype)) for size in (inputs, outputs))
         return cls(*SoapFactors.first(longest, count, inputs, outputs, dtype), *values)
 

@@ -75,7 +75,7 @@ def most_inputs(outputs: int, max_dimension: int) -> int:
 def decomposing(function: Callable[..., Any], *batches: Array) -> Any:
     """`function(*batches)` for a LAPACK routine, which a CPU runs one matrix at a time.
 
-    JAX 0.10 shares a batch among its threads and waits. If all of them do so at once, it hangs.
+    JAX 0.10 hands a batch to its thread pool and waits. If every thread is waiting, it hangs.
     """
     return jax.lax.platform_dependent(
         *batches, cpu=lambda *xs: jax.lax.map(lambda x: function(*x), xs), default=function

@@ -33,7 +33,7 @@ from gradxform.optimizers.matrix.routed import Stepping, resolving_axes, routed
 from gradxform.optimizers.matrix.views import adjoint, product
 
 _LARGEST_RMS = 1.1  # A whitened step has a root mean square of one.
-_SLOWING = 100  # Steps after which the factors are fitted one step less often.
+_SLOWING = 100  # Each time this many steps pass, the gap between fits grows by one.
 
 
 class KronFactors(NamedTuple):
@@ -70,7 +70,7 @@ def _on_both_sides(apply: Any, factors: KronFactors, x: Array) -> Array:
 
 
 def _spectral_norm(x: Array) -> Array:
-    """Of positive matrices, from below: two steps of power iteration on the longest column."""
+    """A lower bound for positive definite `x`, by power iteration from its longest column."""
     longest = jnp.argmax(summed(square(x), 1, keepdims=True), 2, keepdims=True)
     v = jnp.take_along_axis(x, longest, 2)
     for _ in range(2):

@@ -1,6 +1,7 @@
 """An optimizer for a whole model: a matrix method for its hidden matrices, AdamW for the rest."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec
 
@@ -161,10 +162,13 @@ def routed(
     `scales` multiplies Adam's steps in the leaves of some roles.
     """
 
-    def grouped(
-        axes: Tree, labels: Tree, decaying: Tree, having: Callable[[Role], Tree]
-    ) -> GradientTransformation:
-        scaling = [masked(_scale_by_role(k), having(role)) for role, k in (scales or {}).items()]
+    def grouped(axes: Tree, labels: Tree, decaying: Tree, roles: Tree) -> GradientTransformation:
+        scaling = [
+            masked(
+                _scale_by_role(factor), jax.tree.map(functools.partial(operator.eq, role), roles)
+            )
+            for role, factor in (scales or {}).items()
+        ]
         groups: Any = {
             name: steps.along(directions(axes)),
             "adam": adam_steps.along([adam, *scaling], decaying),
@@ -179,12 +183,8 @@ def routed(
         axes, tree_of, decaying = routes_of(part), part.leaves.rebuild, True
         if adam_steps.weight_decay_mask is None:
             decaying = tree_of(not leaf.is_vector for leaf in part.readings)
-
-        def having(role: Role) -> Tree:
-            return tree_of(leaf.role == role for leaf in part.readings)
-
         labels = tree_of("adam" if x is None else name for x in axes)
-        return grouped(tree_of(axes), labels, decaying, having)
+        return grouped(tree_of(axes), labels, decaying, tree_of(x.role for x in part.readings))
 
     def explain(part: Part, state: Any) -> None:
         saved = getattr(state, "inner_states", {}).get(name)
@@ -199,6 +199,6 @@ def routed(
                     ) from None
 
     # Building an example also makes the members refuse bad arguments now, not at the first step.
-    example = grouped(None, name, True, lambda role: False)
+    example = grouped(None, name, True, "matrix")
     shares_rate = steps.learning_rate is adam_steps.learning_rate
     return _for_the_model(build, example, explain).declaring(yields="step", shares_rate=shares_rate)

@@ -128,7 +128,8 @@ def matrix_routes(params: Tree, overrides: Mapping[str, Route | MatrixParts] | N
 def param_roles(params: Tree) -> Tree:
     """Labels for `partition`: whether each leaf is a "matrix", "embedding", "head" or "vector".
 
-    The matrices are those that `matrix_routes` finds. A filter for each channel counts as a vector.
+    They are read as in `matrix_routes`, but without NNX's axis names, which `update` is not given.
+    A filter for each channel counts as a vector.
     """
     part = Part(params)
     return part.leaves.rebuild(leaf.role for leaf in part.readings)

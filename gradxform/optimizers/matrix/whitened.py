@@ -51,7 +51,7 @@ def _inverse_cholesky(x: Array) -> Array:
 
 
 def _inverse_cholesky_in_blocks(x: Array) -> Array:
-    """The same by Gaussian elimination. LAPACK's threads would go on spinning, and slow XLA's."""
+    """`cholesky(x)⁻¹` without LAPACK's threads, which would go on spinning and slow XLA's."""
     size, spare = x.shape[1], -x.shape[1] % _BLOCK
     index = jnp.arange(size + spare)
     x = jnp.pad(x, [(0, 0), (0, spare), (0, spare)]) + jnp.diag(index >= size).astype(x.dtype)[None]
@@ -71,7 +71,7 @@ def _inverse_cholesky_in_blocks(x: Array) -> Array:
 
 def _inverted(side: Factor, damping: Scalar) -> Factor:
     gram, identity = side.normalised()[0], _identity_like(side.gram)
-    # The eigenvalues' mean, each weighted by itself. Rare inputs would pull a plain mean down.
+    # `squares / trace` is a typical large eigenvalue. Rare inputs would pull a plain mean down.
     squares, trace = (summed(gram.conj() * x, (1, 2), keepdims=True) for x in (gram, identity))
     damped = gram * (trace / squares) + jax.lax.stop_gradient(damping) * identity
     inverse = jax.lax.platform_dependent(
